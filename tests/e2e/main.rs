@@ -1,0 +1,1 @@
+//! End-to-end tests on the local cluster. They are one program, so that they can share clusters.

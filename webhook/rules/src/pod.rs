@@ -1,0 +1,152 @@
+//! The few fields of a Pod that decisions rest on. Everything else is skipped while decoding.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: PodMeta,
+    pub spec: PodSpec,
+    pub status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodMeta {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub creation_timestamp: Option<Timestamp>,
+    #[serde(deserialize_with = "far_future_if_unreadable")]
+    pub deletion_timestamp: Option<Timestamp>,
+    pub annotations: Marks,
+    pub owner_references: Vec<Owner>,
+}
+
+/// The annotations that matter. `None` means that the key is absent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub struct Marks {
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    pub mirror: Option<Flag>,
+    #[serde(rename = "cluster-autoscaler.kubernetes.io/daemonset-pod")]
+    pub daemon: Option<Flag>,
+    #[serde(rename = "lastcall.internal/expendable")]
+    pub expendable: Option<Flag>,
+    #[serde(rename = "cluster-autoscaler.kubernetes.io/safe-to-evict")]
+    pub safe_to_evict: Option<Flag>,
+    #[serde(rename = "karpenter.sh/do-not-disrupt")]
+    pub do_not_disrupt: Option<Flag>,
+}
+
+/// An annotation's value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(field_identifier, rename_all = "lowercase")]
+pub enum Flag {
+    True,
+    False,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Owner {
+    pub kind: String,
+    pub name: String,
+    pub controller: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    pub node_name: String,
+    pub priority: Option<i32>,
+    pub termination_grace_period_seconds: Option<i64>,
+    pub tolerations: Vec<Toleration>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Toleration {
+    pub key: String,
+    pub operator: String,
+    pub value: String,
+    pub effect: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    pub phase: String,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    #[serde(deserialize_with = "far_future_if_unreadable")]
+    pub last_transition_time: Option<Timestamp>,
+}
+
+/// Users can set these times to anything. One odd pod must not make a whole list unreadable, and
+/// the far future is the cautious reading: not stuck yet, and recent.
+fn far_future_if_unreadable<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Timestamp>, D::Error> {
+    let text = Option::<String>::deserialize(deserializer)?;
+    Ok(text.map(|text| text.parse().unwrap_or(Timestamp::MAX)))
+}
+
+impl Marks {
+    /// The pod's annotations once a Binding with these has been stored.
+    pub fn over(self, pod: Self) -> Self {
+        Self {
+            mirror: self.mirror.or(pod.mirror),
+            daemon: self.daemon.or(pod.daemon),
+            expendable: self.expendable.or(pod.expendable),
+            safe_to_evict: self.safe_to_evict.or(pod.safe_to_evict),
+            do_not_disrupt: self.do_not_disrupt.or(pod.do_not_disrupt),
+        }
+    }
+}
+
+impl Pod {
+    /// The pod as it will be once a Binding with these annotations has been stored.
+    pub fn with_marks(&self, marks: Marks) -> Self {
+        let mut pod = self.clone();
+        pod.metadata.annotations = marks.over(pod.metadata.annotations);
+        pod
+    }
+
+    pub fn controller(&self) -> Option<&Owner> {
+        self.metadata.owner_references.iter().find(|owner| owner.controller)
+    }
+
+    /// When the pod got its node.
+    pub fn arrived_at(&self) -> Option<Timestamp> {
+        self.status
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == "PodScheduled" && condition.status == "True")
+            .and_then(|condition| condition.last_transition_time)
+            .or(self.metadata.creation_timestamp)
+    }
+
+    /// Whether a drain that follows this `NoSchedule` taint would not simply evict the pod. With
+    /// no value given, a toleration for any value counts.
+    pub fn resists_drain(&self, key: &str, value: Option<&str>) -> bool {
+        let tolerates = |toleration: &Toleration| {
+            (toleration.effect.is_empty() || toleration.effect == "NoSchedule")
+                && (toleration.key.is_empty() || toleration.key == key)
+                && (toleration.operator == "Exists" || value.is_none_or(|v| v == toleration.value))
+        };
+        // Karpenter also takes a duration here, so anything but "false" may hold the drain.
+        matches!(self.metadata.annotations.do_not_disrupt, Some(Flag::True | Flag::Other))
+            || self.spec.tolerations.iter().any(tolerates)
+    }
+}
