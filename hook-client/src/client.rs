@@ -99,7 +99,8 @@ impl Client {
         let params = PostParams::default();
         let created = tokio::select! {
             created = self.api.create(&params, &request) => match created {
-                Err(kube::Error::Api(status)) if (400..500).contains(&status.code) => {
+                // Refused, so not stored. A 409 may be a retry meeting its own first attempt.
+                Err(kube::Error::Api(status)) if matches!(status.code, 400..=408 | 410..=499) => {
                     return Err(Error::of_create(kube::Error::Api(status)));
                 }
                 created => created.map_err(Error::of_create),

@@ -1,1 +1,58 @@
-fn main() {}
+//! `kubectl lastcall`: clears and removes nodes, and shows what lastcall did and whether it works.
+
+mod args;
+mod audit;
+mod clear;
+mod cluster;
+mod completion;
+mod doctor;
+mod exit;
+mod interrupt;
+mod nodes;
+mod output;
+mod remove;
+mod target;
+mod workload;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::{Args, Command};
+use crate::cluster::Cluster;
+use crate::exit::Exit;
+
+fn main() -> ExitCode {
+    if completion::answer_kubectl() {
+        return ExitCode::SUCCESS;
+    }
+    let args = Args::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(run(args));
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    });
+    result
+        .unwrap_or_else(|error| {
+            output::note(format!("error: {}", cluster::explain(&error)));
+            Exit::of_error(&error)
+        })
+        .into()
+}
+
+async fn run(Args { command, connection, output }: Args) -> anyhow::Result<Exit> {
+    let connect = Cluster::connect(&connection);
+    match command {
+        Command::Clear(args) => clear::run(&connect.await?, args, output).await,
+        Command::Release(args) => clear::release(&connect.await?, &args.clearance, output).await,
+        Command::Remove(args) => remove::run(&connection, args, output).await,
+        Command::Audit(args) => audit::run(&connect.await?, args, output).await,
+        Command::Doctor(args) => doctor::run(&connect.await?, args, output).await,
+        Command::Completion { shell } => {
+            completion::print_script(shell);
+            Ok(Exit::Success)
+        }
+    }
+}

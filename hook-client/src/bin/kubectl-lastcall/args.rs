@@ -1,0 +1,274 @@
+//! The command line, with its help.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
+use jiff::Timestamp;
+use lastcall_rules::text::is_object_name;
+
+use crate::target::Target;
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+/// Remove nodes without losing pods, and see what lastcall has stopped.
+#[derive(Parser)]
+#[command(
+    name = "kubectl-lastcall",
+    bin_name = "kubectl lastcall",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  kubectl lastcall doctor
+  kubectl cordon node-a && kubectl lastcall clear node-a && ./terminate node-a
+  kubectl lastcall remove -l pool=old --count 2 -- ./terminate-from-env
+  kubectl lastcall audit --since 24h
+
+Exit codes: 0 Safe or done, 1 error, 2 wrong usage, 3 Abort, 4 Gone, 5 Unknown."
+)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub connection: Connection,
+    /// Output format
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
+    #[arg(help_heading = "Global options")]
+    pub output: Format,
+}
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Global options")]
+pub struct Connection {
+    /// The kubeconfig file [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, global = true, value_name = "FILE")]
+    #[allow(clippy::doc_markdown)]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Ask whether a cordoned or tainted node may be terminated
+    #[command(after_help = "\
+Only exit code 0 (Safe) is permission: no workload is on the node, and none can land there until
+the TTL is up, the clearance is released, or the node is uncordoned.
+
+Examples:
+  kubectl cordon node-a && kubectl lastcall clear node-a && ./terminate node-a
+  kubectl lastcall clear aws:///us-east-1a/i-0123456789abcdef0 -o json
+  kubectl lastcall clear node-a --wait=30m
+
+Exit codes: 0 Safe, 3 Abort, 4 Gone, 5 Unknown, 1 error, 2 wrong usage.")]
+    Clear(Clear),
+    /// Give a clearance up, so that it no longer closes its node
+    #[command(after_help = "\
+Examples:
+  kubectl get nodeclearances
+  kubectl lastcall release node-a-x7k2mq4d")]
+    Release(Release),
+    /// Cordon and clear nodes in turn, and run a command for each one that is Safe
+    #[command(
+        after_help = r#"COMMAND runs without a shell and without input. Its environment has LASTCALL_NODE,
+LASTCALL_NODE_UID and LASTCALL_PROVIDER_ID. A node that is gone, busy or unknown is skipped and left
+as it was found. Nothing is evicted.
+
+Examples:
+  kubectl lastcall remove node-a node-b -- sh -c './terminate "$LASTCALL_PROVIDER_ID"'
+  kubectl lastcall remove -l pool=old --count 2 --dry-run -- ./terminate-from-env
+  kubectl get nodes -o name | kubectl lastcall remove -f - --wait=10m -- ./terminate-from-env
+
+Exit codes: 0 enough were removed; 3, 4 or 5 too few were, as nodes were busy, gone or unknown;
+1 error, also when COMMAND fails; 2 wrong usage."#
+    )]
+    Remove(Remove),
+    /// Show what was rejected, aborted and lost, as one timeline
+    #[command(after_help = "\
+Examples:
+  kubectl lastcall audit --since 24h
+  kubectl lastcall audit --node node-a
+  kubectl lastcall audit --namespace shop -o json")]
+    Audit(Audit),
+    /// Check that lastcall is protecting the cluster, and say what to fix if not
+    #[command(after_help = "\
+Examples:
+  kubectl lastcall doctor
+  kubectl lastcall doctor --wait=2m    # after an install, which takes 40 s to warm up
+
+Exit codes: 0 protecting, perhaps with warnings; 1 a check failed.")]
+    Doctor(Doctor),
+    /// Print a shell's completion script
+    #[command(after_help = r#"Examples:
+  source <(kubectl-lastcall completion bash)
+  # For `kubectl lastcall`, through kubectl's own completion (1.26 and later):
+  ln -s "$(command -v kubectl-lastcall)" ~/.local/bin/kubectl_complete-lastcall"#)]
+    Completion { shell: clap_complete::Shell },
+}
+
+#[derive(clap::Args)]
+pub struct Clear {
+    /// The node's name or provider ID
+    #[arg(value_parser = Target::parse)]
+    pub node: Target,
+    /// Answer Gone if the node under that name has another UID
+    #[arg(long, value_name = "UID")]
+    pub uid: Option<String>,
+    #[command(flatten)]
+    pub terms: Terms,
+}
+
+/// How to ask for a clearance.
+#[derive(clap::Args)]
+pub struct Terms {
+    /// First wait up to this long for the node's workload to finish
+    #[arg(long, value_name = "DURATION", value_parser = wait)]
+    pub wait: Option<Duration>,
+    /// Answer Unknown if there is no verdict by then (1s to 10m)
+    #[arg(long, value_name = "DURATION", default_value = "60s")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 600))]
+    pub timeout: i32,
+    /// How long Safe stands (1s to 24h)
+    #[arg(long, value_name = "DURATION", default_value = "10m")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 86_400))]
+    pub ttl: i32,
+    /// Who is asking, for the record
+    #[arg(long, value_name = "TEXT", default_value = "kubectl-lastcall")]
+    pub requester: String,
+}
+
+#[derive(clap::Args)]
+pub struct Release {
+    /// The clearance's name, as `clear` printed it
+    pub clearance: String,
+}
+
+#[derive(clap::Args)]
+#[command(
+    group = ArgGroup::new("candidates").required(true).multiple(true),
+    override_usage = "kubectl lastcall remove [OPTIONS] <NODE... | -l SELECTOR | -f FILE> -- <COMMAND>..."
+)]
+pub struct Remove {
+    /// Names or provider IDs, in the order to try them
+    #[arg(value_name = "NODE", group = "candidates", value_parser = Target::parse)]
+    pub nodes: Vec<Target>,
+    /// Take the nodes with these labels, oldest first
+    #[arg(short = 'l', long, group = "candidates", conflicts_with_all = ["nodes", "filename"])]
+    #[arg(value_parser = selector)]
+    pub selector: Option<String>,
+    /// Read nodes from a file, one to a line; - is standard input
+    #[arg(short, long, value_name = "FILE", group = "candidates")]
+    pub filename: Option<PathBuf>,
+    /// Stop once this many are removed [default: all]
+    #[arg(long, value_name = "K", value_parser = count, allow_negative_numbers = true)]
+    pub count: Option<NonZeroUsize>,
+    /// Show what would happen, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub terms: Terms,
+    /// The program that terminates one node, and its arguments
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct Audit {
+    /// Only what happened in the last DURATION, or after an RFC 3339 time
+    #[arg(long, value_name = "DURATION|TIME", value_parser = since)]
+    pub since: Option<Timestamp>,
+    /// Only this node, which need not exist any more
+    #[arg(long, value_name = "NAME", value_parser = Target::parse_name)]
+    pub node: Option<String>,
+    /// Only what concerns pods in this namespace
+    #[arg(short, long, value_name = "NAME", value_parser = namespace)]
+    pub namespace: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// Where lastcall is installed [default: look for it]
+    #[arg(short, long, value_name = "NAME", value_parser = namespace)]
+    pub namespace: Option<String>,
+    /// Check again until nothing fails, for up to this long
+    #[arg(long, value_name = "DURATION", value_parser = wait)]
+    pub wait: Option<Duration>,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text)
+        .map_err(|_| "write a duration with its unit, such as 30s, 10m or 1h30m".into())
+}
+
+fn wait(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|wait| *wait <= 7 * DAY).ok_or("it must be at most 7d".into())
+}
+
+fn whole_seconds(text: &str, most: u64) -> Result<i32, String> {
+    Some(duration(text)?)
+        .filter(|given| given.subsec_nanos() == 0 && (1..=most).contains(&given.as_secs()))
+        .and_then(|given| given.as_secs().try_into().ok())
+        .ok_or(format!("it must be whole seconds, from 1s to {most}s"))
+}
+
+fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "it must be 1 or more; leave it out to remove every node")
+}
+
+/// An unset shell variable must not select the whole cluster.
+fn selector(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() {
+        Err("an empty selector would match every node")
+    } else {
+        Ok(text.into())
+    }
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    if is_object_name(text) { Ok(text.into()) } else { Err("that is not a namespace's name") }
+}
+
+fn since(text: &str) -> Result<Timestamp, &'static str> {
+    if let Ok(ago) = duration(text) {
+        return Ok(Timestamp::now().checked_sub(ago).unwrap_or(Timestamp::MIN));
+    }
+    text.parse().map_err(|_| "write a duration such as 24h, or a time such as 2030-01-31T08:00:00Z")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wrong_usage_exits_2_and_names_the_cause() {
+        let cases: [(&[&str], &str); 11] = [
+            (&["clear", "no_such"], "not a node's name or provider ID"),
+            (&["clear", "a", "--timeout", "30"], "with its unit"),
+            (&["clear", "a", "--timeout", "11m"], "from 1s to 600s"),
+            (&["clear", "a", "--ttl", "1500ms"], "whole seconds"),
+            (&["clear", "a", "--wait", "9999999y"], "at most 7d"),
+            (&["remove", "a"], "<COMMAND>"),
+            (&["remove", "--", "true"], "--selector"),
+            (&["remove", "a", "--count", "0", "--", "true"], "1 or more"),
+            (&["remove", "-l", " ", "--", "true"], "every node"),
+            (&["audit", "-n", "../x"], "not a namespace"),
+            (&["audit", "--since", "yesterday"], "such as 24h"),
+        ];
+        for (words, cause) in cases {
+            let error =
+                Args::try_parse_from(["kubectl-lastcall"].iter().chain(words)).err().unwrap();
+            assert_eq!(error.exit_code(), 2, "{words:?}");
+            assert!(error.to_string().contains(cause), "{words:?}: {error}");
+        }
+    }
+}

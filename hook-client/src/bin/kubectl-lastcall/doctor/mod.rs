@@ -1,0 +1,144 @@
+//! `doctor`: whether lastcall is protecting the cluster now, and if not, what to mend.
+
+mod activity;
+mod finding;
+mod installation;
+mod members;
+mod path;
+mod strict;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kube::api::ListParams;
+use lastcall_rules::text::is_object_name;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use self::finding::{Finding, Status};
+use self::installation::Installation;
+use self::members::Members;
+use crate::args::{Doctor, Format};
+use crate::cluster::{Cluster, explain, settings_of};
+use crate::exit::Exit;
+use crate::output::{self, Progress, counted, say};
+use crate::{audit, nodes};
+
+const CHECK_AGAIN: Duration = Duration::from_secs(1);
+
+/// The checks that can fail. They are cheap enough to repeat.
+struct Examination {
+    installation: Installation,
+    members: Members,
+    findings: Vec<Finding>,
+}
+
+pub async fn run(cluster: &Cluster, args: Doctor, format: Format) -> Result<Exit> {
+    let Examination { installation, members, mut findings } = until_well(cluster, &args).await?;
+
+    if strict::is_strict(&installation) {
+        findings.push(strict::check(cluster, &installation).await);
+    }
+    let (nodes, clearances, events) = tokio::join!(
+        nodes::list(cluster, ListParams::default()),
+        audit::clearances(cluster),
+        audit::events(cluster, None),
+    );
+    let keys = settings_of(installation.leases.as_deref().unwrap_or_default()).taints;
+    findings.extend([
+        activity::closed_nodes(&nodes, &clearances.unwrap_or_default(), &members, &keys),
+        activity::stuck_taints(&members),
+        activity::denied_pods(&events, installation.now),
+    ]);
+
+    let (healthy, summary) = conclude(&findings);
+    match format {
+        Format::Text => print(&findings, &summary),
+        Format::Json => output::json(&json!({
+            "healthy": healthy,
+            "namespace": installation.namespace,
+            "checks": findings,
+        })),
+    }
+    Ok(if healthy { Exit::Success } else { Exit::Error })
+}
+
+async fn until_well(cluster: &Cluster, args: &Doctor) -> Result<Examination> {
+    let deadline = Instant::now() + args.wait.unwrap_or_default();
+    let mut progress = Progress::default();
+    loop {
+        let examination = examine(cluster, args.namespace.as_deref()).await;
+        let problem = match &examination {
+            Ok(Examination { findings, .. }) => {
+                findings.iter().find(|f| f.status == Status::Failed).map(|f| f.message.clone())
+            }
+            Err(error) => Some(explain(error)),
+        };
+        match problem {
+            Some(problem) if Instant::now() < deadline => {
+                progress.show(format!("waiting: {problem}"));
+            }
+            _ => return examination,
+        }
+        sleep(CHECK_AGAIN).await;
+    }
+}
+
+async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examination> {
+    let installation = Installation::find(cluster, namespace).await?;
+    let leases = installation.leases.as_deref().unwrap_or_default();
+    let members = Members::of(leases, installation.now);
+    let canary_namespace = Some(settings_of(leases).canary_namespace).filter(|n| is_object_name(n));
+    let (clearances, rbac, path) = tokio::join!(
+        audit::clearances(cluster),
+        installation.check_rbac(cluster),
+        path::check(
+            cluster,
+            &installation,
+            &members,
+            canary_namespace.as_deref().unwrap_or("default")
+        ),
+    );
+    let mut findings =
+        vec![installation::check_crd(&clearances), installation.check_deployment(), rbac];
+    findings.extend(members.check(&installation));
+    findings.extend(path);
+    Ok(Examination { installation, members, findings })
+}
+
+fn conclude(findings: &[Finding]) -> (bool, String) {
+    let count = |status| findings.iter().filter(|finding| finding.status == status).count();
+    let passed = |check: &str| findings.iter().any(|f| f.check == check && f.status == Status::Ok);
+    match count(Status::Failed) {
+        0 if !passed(members::CHECK.0) && !passed(path::CANARY.0) => {
+            (false, "Cannot tell: you may neither read lastcall's Leases nor send a canary.".into())
+        }
+        0 => {
+            let remarks = [(Status::Warning, "warning"), (Status::Skipped, "skipped check")]
+                .into_iter()
+                .filter(|(status, _)| count(*status) > 0)
+                .map(|(status, noun)| format!("; {}", counted(count(status), noun)));
+            (true, format!("lastcall is working{}.", remarks.collect::<Vec<_>>().concat()))
+        }
+        failed => {
+            (false, format!("lastcall needs attention: {} failed.", counted(failed, "check")))
+        }
+    }
+}
+
+fn print(findings: &[Finding], summary: &str) {
+    for Finding { check, status, message, fix } in findings {
+        let status = match status {
+            Status::Ok => "ok",
+            Status::Warning => "warning",
+            Status::Failed => "FAILED",
+            Status::Skipped => "skipped",
+        };
+        say(format!("{status:9}{check:14}{message}"));
+        if let Some(fix) = fix {
+            say(format!("{:23}fix: {fix}", ""));
+        }
+    }
+    say("");
+    say(summary);
+}
