@@ -1,1 +1,3 @@
 //! End-to-end tests on the local cluster. They are one program, so that they can share clusters.
+mod chart;
+mod local_cluster;

@@ -1,0 +1,36 @@
+# KUBERNETES=1.23 to 1.34 and HELM=3 or 4 choose the local cluster's versions.
+export LASTCALL_TEST_KUBERNETES ?= $(KUBERNETES)
+export LASTCALL_TEST_HELM ?= $(HELM)
+
+# The cluster tests mostly wait, so more of them run at once than a small machine has cores.
+export RUST_TEST_THREADS ?= 8
+
+IMAGE ?= lastcall:$(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' deploy/helm/lastcall/Chart.yaml)
+ENGINE ?= docker
+
+BIN := $(or $(CARGO_TARGET_DIR),target)/debug
+
+.PHONY: build test lint demo crd image
+
+build:
+	cargo build --workspace --locked
+
+test: lint
+	cargo test --workspace --locked
+	LASTCALL_TEST_KUBERNETES=1.23 LASTCALL_TEST_HELM=3 cargo test --workspace --locked --test e2e -- races::
+
+lint: build
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	helm=$$($(BIN)/find-tool helm) && "$$helm" lint --strict deploy/helm/lastcall
+	go=$$($(BIN)/find-tool go) && cd hook-client/go && CGO_ENABLED=0 "$$go" vet ./... && \
+		diff=$$("$$("$$go" env GOROOT)/bin/gofmt" -d .; echo "$$?") && { [ "$$diff" = 0 ] || ! echo "$$diff"; }
+
+demo: build
+	@$(BIN)/demo $(if $(filter-out 0,$(KEEP)),--keep)
+
+crd: build
+	$(BIN)/print-crd > deploy/helm/lastcall/files/crd.json
+
+image:
+	$(ENGINE) build --file deploy/Dockerfile --tag $(IMAGE) .

@@ -1,0 +1,86 @@
+{{- define "lastcall.fullname" -}}
+{{- ternary .Release.Name (printf "%s-lastcall" .Release.Name) (contains "lastcall" .Release.Name) -}}
+{{- end }}
+
+{{- define "lastcall.selectorLabels" -}}
+app.kubernetes.io/name: lastcall
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "lastcall.labels" -}}
+{{ include "lastcall.selectorLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with .Values.extraLabels }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "lastcall.image" -}}
+{{- $image := .Values.image -}}
+{{- if $image.digest -}}
+{{ $image.repository }}@{{ $image.digest }}
+{{- else -}}
+{{ $image.repository }}:{{ $image.tag | default .Chart.AppVersion }}
+{{- end -}}
+{{- end }}
+
+{{- define "lastcall.secretName" -}}
+{{- .Values.certificates.existingSecret | default (printf "%s-tls" (include "lastcall.fullname" .)) -}}
+{{- end }}
+
+{{/* "true" if lastcall itself writes the CA bundle to the webhook configuration. */}}
+{{- define "lastcall.injectsCaBundle" -}}
+{{- and (ne .Values.certificates.mode "certManager") (empty .Values.certificates.caBundle) -}}
+{{- end }}
+
+{{- define "lastcall.taintGateStrict" -}}
+{{- ternary .Values.taintGate.strict .Values.strict (kindIs "bool" .Values.taintGate.strict) -}}
+{{- end }}
+
+{{/* A duration such as 1m30s, in milliseconds. */}}
+{{- define "lastcall.millis" -}}
+{{- $units := dict "ms" 1 "s" 1000 "m" 60000 "h" 3600000 "d" 86400000 -}}
+{{- $total := 0 -}}
+{{- range regexFindAll "[0-9]+(ms|s|m|h|d)" (toString .) -1 -}}
+{{- $total = add $total (mul (atoi (regexFind "[0-9]+" .)) (get $units (regexFind "[a-z]+" .))) -}}
+{{- end -}}
+{{- $total -}}
+{{- end }}
+
+{{/* What the replicas and the test pod share: where they run, at the restricted Pod Security level. */}}
+{{- define "lastcall.podSettings" -}}
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "lastcall.containerSettings" -}}
+image: {{ include "lastcall.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+{{- with .Values.resources }}
+resources: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,142 @@
+{{- $name := include "lastcall.fullname" . -}}
+{{- $v := .Values -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "lastcall.labels" . | nindent 4 }}
+spec:
+  replicas: {{ int $v.replicaCount }}
+  strategy:
+    rollingUpdate:
+      {{- if $v.hostNetwork }}
+      # A new replica needs a node where its ports are free, and there may be no spare one.
+      maxSurge: 1
+      maxUnavailable: {{ ternary 1 0 (gt (int $v.replicaCount) 1) }}
+      {{- else }}
+      maxSurge: 1
+      maxUnavailable: 0
+      {{- end }}
+  selector:
+    matchLabels:
+      {{- include "lastcall.selectorLabels" . | nindent 6 }}
+      app.kubernetes.io/component: server
+  template:
+    metadata:
+      labels:
+        {{- include "lastcall.labels" . | nindent 8 }}
+        app.kubernetes.io/component: server
+      {{- with $v.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- include "lastcall.podSettings" . | nindent 6 }}
+      {{- with $v.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- if $v.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
+      # A leaving replica drains, and then acknowledges until its ledger is empty.
+      terminationGracePeriodSeconds: {{ div (add (include "lastcall.millis" $v.drainDelay) (include "lastcall.millis" $v.commitBound) 10999) 1000 }}
+      {{- with $v.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      topologySpreadConstraints:
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "lastcall.selectorLabels" $ | nindent 14 }}
+              app.kubernetes.io/component: server
+        {{- end }}
+      containers:
+        - name: lastcall
+          {{- include "lastcall.containerSettings" . | nindent 10 }}
+          command: [/lastcall]
+          args:
+            - --https-port={{ int $v.ports.https }}
+            - --metrics-port={{ int $v.ports.metrics }}
+            - --mode={{ $v.mode }}
+            {{- with $v.enforceOn }}
+            - {{ printf "--enforce-on=%s" . | quote }}
+            {{- end }}
+            - --commit-bound={{ $v.commitBound }}
+            - --lease-duration={{ $v.leaseDuration }}
+            - --drain-delay={{ $v.drainDelay }}
+            - --max-taint-age={{ $v.maxTaintAge }}
+            - --priority-cutoff={{ int $v.priorityCutoff }}
+            - --terminating-taints={{ join "," $v.taints.terminating }}
+            - --draining-taints={{ join "," $v.taints.draining }}
+            - --involuntary-taints={{ join "," $v.taints.involuntary }}
+            - --taint-gate-strict={{ include "lastcall.taintGateStrict" . }}
+            - --taint-gate-window={{ $v.taintGate.window }}
+            - --canary-namespace={{ $v.canaryNamespace }}
+            - --history-max-age={{ $v.history.maxAge }}
+            - --history-max-count={{ int $v.history.maxCount }}
+            - --service-name={{ $name }}
+            - --webhook-configuration={{ $name }}
+            - --certificate-secret={{ include "lastcall.secretName" . }}
+            - --inject-ca-bundle={{ include "lastcall.injectsCaBundle" . }}
+            {{- if eq $v.certificates.mode "selfManaged" }}
+            - --certificate-mode=self-managed
+            - --certificate-validity={{ $v.certificates.validity }}
+            - --ca-validity={{ $v.certificates.caValidity }}
+            {{- else }}
+            - --certificate-mode=external
+            {{- end }}
+            {{- if $v.clientAuth.caConfigMap }}
+            - --client-ca-file=/client-ca/ca.crt
+            {{- end }}
+            {{- with $v.clientAuth.name }}
+            - {{ printf "--client-name=%s" . | quote }}
+            {{- end }}
+            - --log-format=json
+            - {{ printf "--log-level=%s" $v.logLevel | quote }}
+          env:
+            - name: LASTCALL_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
+            - name: LASTCALL_POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            {{- with $v.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: https
+              containerPort: {{ int $v.ports.https }}
+            - name: metrics
+              containerPort: {{ int $v.ports.metrics }}
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: metrics
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 2
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          {{- if $v.clientAuth.caConfigMap }}
+          volumeMounts:
+            - name: client-ca
+              mountPath: /client-ca
+              readOnly: true
+          {{- end }}
+      {{- with $v.clientAuth.caConfigMap }}
+      volumes:
+        - name: client-ca
+          configMap:
+            name: {{ quote . }}
+      {{- end }}

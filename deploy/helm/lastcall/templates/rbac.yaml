@@ -1,0 +1,58 @@
+{{- define "lastcall.clusterRules" -}}
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, patch]
+- apiGroups: [lastcall.internal]
+  resources: [nodeclearances]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [lastcall.internal]
+  resources: [nodeclearances/status]
+  verbs: [patch]
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
+{{- if eq (include "lastcall.injectsCaBundle" .) "true" }}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [validatingwebhookconfigurations]
+  resourceNames: [{{ include "lastcall.fullname" . }}]
+  verbs: [get, list, watch, update]
+{{- end }}
+{{- end }}
+
+{{- define "lastcall.namespaceRules" -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get, list, watch, create, update, delete]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "lastcall.secretName" . | quote }}]
+{{- if eq .Values.certificates.mode "selfManaged" }}
+  verbs: [get, list, watch, update]
+# RBAC cannot limit create to one name.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
+{{- else }}
+  verbs: [get, list, watch]
+{{- end }}
+{{- end }}
+
+{{- $name := include "lastcall.fullname" . -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "lastcall.labels" . | nindent 4 }}
+{{ include "lastcall.grant" (dict "root" . "account" $name "name" $name "rules" (include "lastcall.clusterRules" .)) }}
+{{ include "lastcall.grant" (dict "root" . "account" $name "name" $name "namespace" .Release.Namespace "rules" (include "lastcall.namespaceRules" .)) }}
+{{ include "lastcall.grant" (dict "root" . "account" $name "name" (printf "%s-canary" $name) "namespace" .Values.canaryNamespace "rules" (include "lastcall.canaryRules" .)) }}

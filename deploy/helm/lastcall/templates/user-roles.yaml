@@ -1,0 +1,55 @@
+{{- $name := include "lastcall.fullname" . -}}
+{{- range $role := list "caller" "remover" }}
+---
+# A caller asks for verdicts. A remover may also cordon, as `kubectl lastcall remove` does.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels: {{- include "lastcall.labels" $ | nindent 4 }}
+rules:
+  - apiGroups: [lastcall.internal]
+    resources: [nodeclearances]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list{{ if eq $role "remover" }}, patch{{ end }}]
+  # These two are for --wait, which follows a node's pods by the members' workload rule.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list]
+{{- end }}
+---
+# For `kubectl lastcall audit` and `doctor`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-auditor
+  labels: {{- include "lastcall.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [lastcall.internal]
+    resources: [nodeclearances]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events, nodes, pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [{{ $name }}]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    verbs: [list]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  {{- include "lastcall.canaryRules" . | nindent 2 }}

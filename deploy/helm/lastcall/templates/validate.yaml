@@ -1,0 +1,61 @@
+{{- /* Combinations of values that the schema cannot rule out. This file renders nothing. */ -}}
+{{- $v := .Values -}}
+{{- $certificates := $v.certificates -}}
+
+{{- range $name, $duration := dict "commitBound" $v.commitBound "leaseDuration" $v.leaseDuration "maxTaintAge" $v.maxTaintAge "taintGate.window" $v.taintGate.window -}}
+{{- if lt (include "lastcall.millis" $duration | int64) 1000 -}}
+{{- fail (printf "%s is %s, but must be at least 1s" $name $duration) -}}
+{{- end -}}
+{{- end -}}
+
+{{- if has $v.canaryNamespace (concat $v.exemptNamespaces $v.criticalNamespaces) -}}
+{{- fail (printf "canaryNamespace is %s, which is also in exemptNamespaces or criticalNamespaces: name an ordinary namespace" $v.canaryNamespace) -}}
+{{- end -}}
+{{- if and $v.strict (eq $v.canaryNamespace .Release.Namespace) -}}
+{{- fail (printf "canaryNamespace is %s, which as lastcall's own namespace fails open despite strict: install into a namespace of its own" $v.canaryNamespace) -}}
+{{- end -}}
+{{- if and $v.strict (eq (int $v.replicaCount) 0) -}}
+{{- fail "strict with replicaCount 0 would refuse every placement: turn strict off first" -}}
+{{- end -}}
+
+{{- $taints := concat $v.taints.terminating $v.taints.draining $v.taints.involuntary -}}
+{{- if ne (len $taints) (len (uniq $taints)) -}}
+{{- fail "a key appears twice in taints.terminating, taints.draining and taints.involuntary: keep one" -}}
+{{- end -}}
+{{- if and $v.taintGate.enabled (not (concat $v.taints.terminating $v.taints.draining)) -}}
+{{- fail "taintGate.enabled needs a key in taints.terminating or taints.draining" -}}
+{{- end -}}
+
+{{- if and $v.hostNetwork (has 10250 (list (int $v.ports.https) (int $v.ports.metrics))) -}}
+{{- fail "with hostNetwork the kubelet owns port 10250: set ports.https and ports.metrics to ports that are free on your nodes" -}}
+{{- end -}}
+{{- if and $v.hostNetwork $v.networkPolicy.enabled -}}
+{{- fail "networkPolicy.enabled has no effect on pods with hostNetwork: turn one of them off" -}}
+{{- end -}}
+{{- if has (int $v.ports.metrics) (list (int $v.ports.https) (int $v.service.port)) -}}
+{{- fail "ports.metrics must differ from ports.https and service.port" -}}
+{{- end -}}
+
+{{- if ne (eq $certificates.mode "existingSecret") (not (empty $certificates.existingSecret)) -}}
+{{- fail "certificates.existingSecret and certificates.mode=existingSecret go together: set both or neither" -}}
+{{- end -}}
+{{- if and $certificates.caBundle (ne $certificates.mode "existingSecret") -}}
+{{- fail "certificates.caBundle needs certificates.mode=existingSecret" -}}
+{{- end -}}
+{{- with $certificates.certManager.issuerRef -}}
+{{- if or (not .name) (ne $certificates.mode "certManager") -}}
+{{- fail "certificates.certManager.issuerRef needs a name, and certificates.mode=certManager" -}}
+{{- end -}}
+{{- end -}}
+{{- if gt (include "lastcall.millis" $certificates.validity | int64) (include "lastcall.millis" $certificates.caValidity | int64) -}}
+{{- fail "certificates.validity must not be longer than certificates.caValidity" -}}
+{{- end -}}
+{{- if and $v.clientAuth.name (not $v.clientAuth.caConfigMap) -}}
+{{- fail "clientAuth.name needs clientAuth.caConfigMap" -}}
+{{- end -}}
+
+{{- range $key, $_ := $v.extraLabels -}}
+{{- if has $key (list "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/version" "app.kubernetes.io/managed-by" "app.kubernetes.io/component") -}}
+{{- fail (printf "extraLabels may not set %s, which the chart uses" $key) -}}
+{{- end -}}
+{{- end -}}

@@ -1,0 +1,170 @@
+# Durations are whole numbers with the units ms, s, m, h or d: 40s, 1m30s, 7d.
+
+image:
+  # Where you pushed the image. There is no public one: build it with `make image`.
+  repository: lastcall
+  # Defaults to the chart's appVersion.
+  tag: ""
+  # Pins the image (sha256:...), and takes the place of the tag.
+  digest: ""
+  # Always, IfNotPresent or Never.
+  pullPolicy: IfNotPresent
+  # Names of Secrets to pull with.
+  pullSecrets: []
+
+# Two keep the gates up through the loss of a node.
+replicaCount: 2
+
+# enforce, or audit: taints deny nothing, and what would have happened is recorded.
+# A clearance that a caller asks for is enforced in both.
+mode: enforce
+# A node label selector, such as "pool in (ci,batch)". Other nodes stay in audit. Empty means all.
+enforceOn: ""
+# Refuse placements while lastcall cannot answer, except in criticalNamespaces.
+strict: false
+# Guarded, but never held up by lastcall being down, so that the cluster can always restart.
+# lastcall's own namespace is always one of them.
+criticalNamespaces:
+  - kube-system
+  - calico-system
+  - cilium
+  - kube-flannel
+  - tigera-operator
+# Pods in these namespaces may land on any node. So may those in a namespace that is labelled
+# lastcall.internal/ignore.
+exemptNamespaces: []
+# Where each replica sends its dry-run canary. It must exist, and be neither critical nor exempt.
+canaryNamespace: default
+
+taintGate:
+  # Refuse an autoscaler's scale-down taint if the node has a pod that it may have missed.
+  enabled: true
+  # Also refuse the taint when there is no verdict. null follows `strict`.
+  strict: null
+  # A pod that arrived this recently may have been missed.
+  window: 60s
+
+# The keys of the taints that close a node.
+taints:
+  # Their owner may terminate the node without another look.
+  terminating:
+    - ToBeDeletedByClusterAutoscaler
+  # Their owner drains the pods that it finds.
+  draining:
+    - karpenter.sh/disrupted
+    - karpenter.sh/disruption
+  # The machine is going whatever lastcall says, so these are never refused.
+  involuntary:
+    - aws-node-termination-handler/spot-itn
+    - aws-node-termination-handler/scheduled-maintenance
+    - aws-node-termination-handler/asg-lifecycle-termination
+    - aws-node-termination-handler/rebalance-recommendation
+    - cloud.google.com/impending-node-termination
+    - node.cloudprovider.kubernetes.io/shutdown
+    - node.kubernetes.io/out-of-service
+# A taint that stays this long is taken to be forgotten, and stops closing its node.
+maxTaintAge: 15m
+# Pods with a lower priority are not workload. Match Cluster Autoscaler's
+# --expendable-pods-priority-cutoff.
+priorityCutoff: -10
+
+# The longest that the API server may take to store an admitted write. It gives up after 34s, so
+# the guarantee needs more than that, unless its --request-timeout is shorter.
+commitBound: 40s
+# How long a replica keeps allowing placements after it last reached the API server.
+leaseDuration: 10s
+# How long a stopping replica keeps answering, while the Service stops sending to it.
+drainDelay: 5s
+
+# Ended clearances stay as the audit trail.
+history:
+  # Older ones are deleted.
+  maxAge: 7d
+  # Past this number, routine Safe ones are deleted first.
+  maxCount: 1000
+
+certificates:
+  # selfManaged, certManager or existingSecret.
+  mode: selfManaged
+  # How long a serving certificate lasts (selfManaged and certManager).
+  validity: 90d
+  # How long a CA lasts (selfManaged, and certManager without an issuerRef).
+  caValidity: 1825d
+  # With the mode existingSecret: a Secret in this namespace with tls.crt, tls.key and ca.crt.
+  existingSecret: ""
+  # With the mode existingSecret: the CAs to trust as PEM, if the Secret has no ca.crt.
+  caBundle: ""
+  certManager:
+    # The issuer's name, kind and group. Empty makes a CA for lastcall alone.
+    issuerRef: {}
+
+# Requires the API server's client certificate on the admission routes. The API server must be
+# set up to send one, which managed clusters rarely allow.
+clientAuth:
+  # A ConfigMap in this namespace whose ca.crt signed that certificate. Empty turns this off.
+  caConfigMap: ""
+  # The common name that the certificate must have. Empty accepts any.
+  name: ""
+
+ports:
+  # Admission and the callback. Private GKE control planes reach only 443 and 10250.
+  https: 10250
+  # /metrics, /healthz and /readyz, over plain HTTP.
+  metrics: 8080
+service:
+  # The Service's HTTPS port.
+  port: 443
+# For clusters whose API server cannot reach pods. Also set ports.https: the kubelet owns 10250.
+hostNetwork: false
+
+networkPolicy:
+  # Limit the traffic that reaches the replicas to their ports and these peers.
+  enabled: false
+  # Peers that may reach the https port. Include the API server. Empty means anyone.
+  httpsFrom: []
+  # Peers that may reach the metrics port. Empty means anyone.
+  metricsFrom: []
+
+monitoring:
+  serviceMonitor:
+    # A ServiceMonitor for the Prometheus operator.
+    enabled: false
+    # Labels that your Prometheus selects it by.
+    labels: {}
+  alerts:
+    # A PrometheusRule with lastcall's alerts.
+    enabled: false
+    # Labels that your Prometheus selects it by.
+    labels: {}
+  dashboard:
+    # A ConfigMap with a Grafana dashboard.
+    enabled: false
+    # Labels that your Grafana finds it by.
+    labels:
+      grafana_dashboard: "1"
+
+# error, warn, info or debug, or a filter such as "info,lastcall=debug".
+logLevel: info
+# More environment variables. Every server flag has one: LASTCALL_LEDGER_CAPACITY, for example.
+extraEnv: []
+
+# Each replica's resources. There is no CPU limit, because throttling would delay every placement.
+resources:
+  requests:
+    cpu: 50m
+    memory: 64Mi
+  limits:
+    memory: 256Mi
+# Keeps the replicas from being preempted. Empty means no priority class.
+priorityClassName: system-cluster-critical
+# The nodes that the replicas may run on.
+nodeSelector:
+  kubernetes.io/os: linux
+# The replicas' tolerations.
+tolerations: []
+# The replicas' affinity. They are spread over nodes and zones without it.
+affinity: {}
+# More labels for every object, pods included.
+extraLabels: {}
+# More annotations for the replicas' pods.
+podAnnotations: {}

@@ -1,0 +1,184 @@
+//! Choosing what kind of cluster a test gets.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use tokio::sync::{OnceCell, Semaphore};
+
+use crate::cluster::{Cluster, Running};
+use crate::control_plane::{ControlPlane, Options};
+use crate::machine::{RUNTIME, build_directory, chart};
+use crate::objects::merge;
+use crate::stand_in::StandIns;
+
+/// Each takes about 500 MB, and several seconds of CPU to start.
+static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(4);
+
+/// Builds a cluster for one test alone. Only a few run at once, so a test should hold just one.
+#[derive(Clone)]
+pub struct ClusterBuilder {
+    values: Value,
+    options: Options,
+    guarded: bool,
+    warm: bool,
+    fast: bool,
+    api_links: bool,
+    binaries: PathBuf,
+    chart: PathBuf,
+}
+
+impl Cluster {
+    /// A cluster in the default mode that other tests use too. Do not break or reconfigure it.
+    pub async fn shared() -> Self {
+        static SHARED: Shared = OnceCell::const_new();
+        Self::builder().audit_log().share("shared", &SHARED).await
+    }
+
+    /// Like [`Cluster::shared`], with `strict: true`.
+    pub async fn shared_strict() -> Self {
+        static SHARED: Shared = OnceCell::const_new();
+        Self::builder().values(json!({"strict": true})).share("shared-strict", &SHARED).await
+    }
+
+    /// Like [`Cluster::shared`], with `mode: audit`.
+    pub async fn shared_audit() -> Self {
+        static SHARED: Shared = OnceCell::const_new();
+        Self::builder().values(json!({"mode": "audit"})).share("shared-audit", &SHARED).await
+    }
+
+    /// Like [`Cluster::shared`], without lastcall.
+    pub async fn shared_unguarded() -> Self {
+        static SHARED: Shared = OnceCell::const_new();
+        Self::builder().unguarded().share("shared-unguarded", &SHARED).await
+    }
+
+    /// A cluster for this test alone, where lastcall is already protecting.
+    pub async fn start() -> Self {
+        Self::builder().start().await
+    }
+
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder {
+            values: json!({}),
+            options: Options { api_servers: 1, flags: Vec::new(), audit_log: false },
+            guarded: true,
+            warm: true,
+            fast: true,
+            api_links: false,
+            binaries: build_directory(),
+            chart: chart(),
+        }
+    }
+}
+
+/// A failure is kept too, so that every test reports it and none pays for it again.
+type Shared = OnceCell<Result<std::sync::Arc<Running>, String>>;
+
+impl ClusterBuilder {
+    /// Helm values, merged over those given so far.
+    pub fn values(mut self, values: Value) -> Self {
+        merge(&mut self.values, values);
+        self
+    }
+
+    /// Does not install lastcall. [`Cluster::install`] does so later, with this builder's values.
+    pub fn unguarded(mut self) -> Self {
+        self.guarded = false;
+        self
+    }
+
+    /// Returns once the replicas are ready, without waiting a commit bound until they are warm.
+    pub fn cold(mut self) -> Self {
+        self.warm = false;
+        self
+    }
+
+    /// Keeps the chart's timings. Otherwise the API server gives up on a request after 5 s, which
+    /// makes a `commitBound` of 6 s honest, `leaseDuration` is 4 s, and `drainDelay` 1 s.
+    pub fn production_timings(mut self) -> Self {
+        self.fast = false;
+        self
+    }
+
+    /// Runs this many API servers on the one etcd. The replicas take turns among them.
+    pub fn api_servers(mut self, count: usize) -> Self {
+        self.options.api_servers = count;
+        self
+    }
+
+    pub fn api_server_flag(mut self, flag: &str) -> Self {
+        self.options.flags.push(flag.to_owned());
+        self
+    }
+
+    /// Records lastcall's requests, for [`Cluster::api_calls`].
+    pub fn audit_log(mut self) -> Self {
+        self.options.audit_log = true;
+        self
+    }
+
+    /// Puts a proxy between each replica and the API server, which [`crate::Replica::cut_off`] and
+    /// [`crate::Replica::stall_watch`] need.
+    pub fn api_links(mut self) -> Self {
+        self.api_links = true;
+        self
+    }
+
+    /// Takes `lastcall` and `kubectl-lastcall` from this directory.
+    pub fn binaries(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.binaries = directory.into();
+        self
+    }
+
+    /// Installs this chart directory or archive.
+    pub fn chart(mut self, chart: impl Into<PathBuf>) -> Self {
+        self.chart = chart.into();
+        self
+    }
+
+    pub async fn start(self) -> Cluster {
+        let name = std::thread::current().name().unwrap_or("cluster").to_owned();
+        let permit = PRIVATE_CLUSTERS.acquire().await.expect("the semaphore is never closed");
+        self.launch(&name, Some(permit)).await
+    }
+
+    async fn share(self, name: &'static str, shared: &'static Shared) -> Cluster {
+        let launch = move || async move {
+            let launched = RUNTIME.spawn(async move { self.launch(name, None).await.running() });
+            launched.await.map_err(|error| error.to_string())
+        };
+        let running = RUNTIME.spawn(shared.get_or_init(launch)).await.expect("share a cluster");
+        let running = running.clone().unwrap_or_else(|error| panic!("cluster {name}: {error}"));
+        Cluster::join(running).await
+    }
+
+    async fn launch(
+        mut self,
+        name: &str,
+        permit: Option<tokio::sync::SemaphorePermit<'static>>,
+    ) -> Cluster {
+        let mut values = json!({});
+        if self.fast {
+            self.options.flags.insert(0, "--request-timeout=5s".into());
+            values = json!({"commitBound": "6s", "leaseDuration": "4s", "drainDelay": "1s"});
+        }
+        let plane = ControlPlane::start(name, self.options).await;
+        let plane = plane.unwrap_or_else(|error| panic!("cannot start a cluster: {error:#}"));
+
+        // 443 needs root, and something else may hold the other ports on every address.
+        let port = || plane.sandbox.subnet.free_address().port();
+        let ports = json!({"https": port(), "metrics": port()});
+        merge(&mut values, json!({"service": {"port": port()}, "ports": ports}));
+        merge(&mut values, self.values);
+
+        let stand_ins = StandIns::start(plane, self.binaries, self.api_links);
+        let cluster = Cluster::join(Running::new(stand_ins, self.chart, values, permit)).await;
+        if self.guarded {
+            cluster.install().await;
+            if self.warm {
+                cluster.wait_until_protecting().await;
+            }
+        }
+        cluster
+    }
+}

@@ -1,0 +1,162 @@
+//! A second, slow admission webhook. It keeps a placement in flight after lastcall admitted it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use kube::api::{DeleteParams, PostParams};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::objects::TENANT_LABEL;
+use crate::{Cluster, Named, PATIENCE, from_json, https, unique, until};
+
+/// Holds this test's placements on one node, by any route, until it allows or denies them. The API
+/// server gives a held request up after its request timeout, which is 5 s with the fast timings.
+pub struct Hold {
+    cluster: Cluster,
+    node: Node,
+    state: Arc<watch::Sender<State>>,
+    dropped: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    dry_runs: usize,
+    held: Vec<String>,
+    allowed: Option<bool>,
+}
+
+impl Cluster {
+    /// Starts holding placements on the node. Make them in a task of their own.
+    pub async fn hold_placements_on(&self, node: &Node) -> Hold {
+        let (address, name) = (self.free_address(), unique("hold"));
+        let hold = Hold {
+            cluster: self.clone(),
+            node: node.clone(),
+            state: Arc::default(),
+            dropped: CancellationToken::new(),
+        };
+        let (state, node_name) = (hold.state.clone(), node.name().to_owned());
+        let answer = move |request| review(state.clone(), node_name.clone(), request);
+        let server = https::serve(address, self.plane().pki.acceptor.clone(), answer);
+
+        let configuration: ValidatingWebhookConfiguration = from_json(json!({
+            "metadata": {"name": name},
+            "webhooks": [{
+                "name": "hold.tests.lastcall.internal",
+                "admissionReviewVersions": ["v1"],
+                "sideEffects": "NoneOnDryRun",
+                "timeoutSeconds": 30,
+                "failurePolicy": "Ignore",
+                "clientConfig": {
+                    "url": format!("https://{address}/"),
+                    "caBundle": ByteString(self.ca().into()),
+                },
+                "namespaceSelector": {"matchLabels": {TENANT_LABEL: self.namespace()}},
+                "rules": [{
+                    "apiGroups": [""],
+                    "apiVersions": ["v1"],
+                    "operations": ["CREATE"],
+                    "resources": ["pods", "pods/binding", "bindings"],
+                }],
+            }],
+        }));
+        let created = Api::all(self.client()).create(&PostParams::default(), &configuration).await;
+        created.expect("register the holding webhook");
+
+        let (stand_ins, dropped) = (self.running.stand_ins.clone(), hold.dropped.clone());
+        self.running.stand_ins.spawn(async move {
+            let unregister = async {
+                dropped.cancelled().await;
+                let api =
+                    Api::<ValidatingWebhookConfiguration>::all(stand_ins.plane.admin_client(0));
+                api.delete(&name, &DeleteParams::default()).await
+            };
+            tokio::select! {
+                _ = server => {}
+                _ = unregister => {}
+            }
+        });
+        until("the API server calls the holding webhook", || async {
+            hold.dry_run().await;
+            hold.state.borrow().dry_runs > 0
+        })
+        .await;
+        hold
+    }
+}
+
+impl Hold {
+    /// Waits until a placement is held, and gives its pod's name.
+    ///
+    /// The API server calls lastcall at the same time as this webhook, and does not tell when
+    /// lastcall has answered. So this also waits for a few later reviews to pass through both.
+    pub async fn arrived(&self) -> String {
+        let mut state = self.state.subscribe();
+        let arrival = async { state.wait_for(|state| !state.held.is_empty()).await.is_ok() };
+        tokio::time::timeout(PATIENCE, arrival).await.expect("a placement reaches the hold");
+        for _ in 0..3 {
+            self.dry_run().await;
+        }
+        self.held().remove(0)
+    }
+
+    /// The pods whose placements have been held so far.
+    pub fn held(&self) -> Vec<String> {
+        self.state.borrow().held.clone()
+    }
+
+    /// Allows the held placements, and all later ones.
+    pub fn allow(&self) {
+        self.state.send_modify(|state| state.allowed = Some(true));
+    }
+
+    /// Denies the held placements, and all later ones.
+    pub fn deny(&self) {
+        self.state.send_modify(|state| state.allowed = Some(false));
+    }
+
+    async fn dry_run(&self) {
+        // The pod does not exist, so this fails, but only after admission.
+        let _ = self.cluster.bind_dry_run(&self.cluster.pod().build(), &self.node).await;
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.dropped.cancel();
+    }
+}
+
+async fn review(
+    state: Arc<watch::Sender<State>>,
+    node: String,
+    request: http::Request<Incoming>,
+) -> Result<http::Response<Body>> {
+    let review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
+    let (request, object) = (&review["request"], &review["request"]["object"]);
+    let mut allowed = true;
+    if request["dryRun"] == true {
+        state.send_modify(|state| state.dry_runs += 1);
+    } else if object["target"]["name"] == node || object["spec"]["nodeName"] == node {
+        let pod = object["metadata"]["name"].as_str().unwrap_or_default();
+        state.send_modify(|state| state.held.push(pod.to_owned()));
+        let mut state = state.subscribe();
+        allowed = state.wait_for(|state| state.allowed.is_some()).await?.allowed == Some(true);
+    }
+    let answer = json!({
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "response": {"uid": request["uid"], "allowed": allowed, "status": {"message": "held"}},
+    });
+    let response = http::Response::builder().header(http::header::CONTENT_TYPE, "application/json");
+    Ok(response.body(answer.to_string().into())?)
+}

@@ -1,0 +1,151 @@
+//! Small HTTP clients and servers.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::body::Body;
+use bytes::Bytes;
+use http::{Request, StatusCode, header};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_rustls::client::TlsStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use crate::{PATIENCE, RELEASE};
+
+/// lastcall's HTTPS port, on one replica or on the Service.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub address: SocketAddr,
+    /// Trusts the CAs that the Secret held when this was made.
+    pub tls: ClientConfig,
+}
+
+#[derive(Clone, Debug)]
+pub struct Response {
+    pub status: StatusCode,
+    pub headers: http::HeaderMap,
+    pub body: String,
+}
+
+impl Response {
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn new(address: SocketAddr, ca_bundle: &[u8]) -> Self {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca_bundle).flatten());
+        let tls = ClientConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()
+            .expect("ring has the default versions")
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        Self { address, tls }
+    }
+
+    /// The name in lastcall's certificate.
+    pub fn server_name() -> String {
+        format!("{RELEASE}.{RELEASE}.svc")
+    }
+
+    /// A connection of its own, for a test that speaks HTTP itself.
+    pub async fn connect(&self) -> Result<TlsStream<TcpStream>> {
+        let connector = TlsConnector::from(Arc::new(self.tls.clone()));
+        Ok(connector.connect(Self::server_name().try_into()?, connect(self.address).await?).await?)
+    }
+
+    /// Sends one request over HTTP/1.1. Its URI is a path.
+    pub async fn send(&self, request: Request<impl Into<Bytes>>) -> Result<Response> {
+        let request = request.map(Into::into);
+        let sending = async { exchange(self.connect().await?, request).await };
+        tokio::time::timeout(PATIENCE, sending).await?
+    }
+
+    /// Posts JSON, with a bearer token if there is one.
+    pub async fn post(&self, path: &str, token: Option<&str>, body: impl Into<Bytes>) -> Response {
+        self.call(Request::post(path), token, body.into()).await
+    }
+
+    pub async fn delete(&self, path: &str, token: Option<&str>) -> Response {
+        self.call(Request::delete(path), token, Bytes::new()).await
+    }
+
+    async fn call(
+        &self,
+        mut request: http::request::Builder,
+        token: Option<&str>,
+        body: Bytes,
+    ) -> Response {
+        if let Some(token) = token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+        }
+        let request = request.header(header::CONTENT_TYPE, "application/json").body(body);
+        self.send(request.expect("a valid request")).await.expect("call lastcall")
+    }
+}
+
+pub async fn connect(address: SocketAddr) -> std::io::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+/// A GET over plain HTTP.
+pub async fn get(address: SocketAddr, path: &str) -> Result<Response> {
+    exchange(connect(address).await?, Request::get(path).body(Bytes::new())?).await
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    mut request: Request<Bytes>,
+) -> Result<Response> {
+    request.headers_mut().entry(header::HOST).or_insert(Endpoint::server_name().try_into()?);
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let (head, body) = sender.send_request(request.map(Full::new)).await?.into_parts();
+    let body = String::from_utf8_lossy(&body.collect().await?.to_bytes()).into_owned();
+    Ok(Response { status: head.status, headers: head.headers, body })
+}
+
+/// Serves HTTP/1.1 over TLS until it is dropped. A request whose answer fails loses its connection.
+pub async fn serve<F>(
+    address: SocketAddr,
+    acceptor: TlsAcceptor,
+    answer: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
+) -> Infallible
+where
+    F: Future<Output = Result<http::Response<Body>>> + Send + 'static,
+{
+    let listener = TcpListener::bind(address).await.expect("listen on the cluster's subnet");
+    let mut connections = JoinSet::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else { continue };
+        while connections.try_join_next().is_some() {}
+        let (acceptor, answer) = (acceptor.clone(), answer.clone());
+        connections.spawn(async move {
+            stream.set_nodelay(true)?;
+            let stream = TokioIo::new(acceptor.accept(stream).await?);
+            let server = hyper::server::conn::http1::Builder::new();
+            anyhow::Ok(server.serve_connection(stream, service_fn(answer)).await?)
+        });
+    }
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, which loopback does not need")]
+pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}

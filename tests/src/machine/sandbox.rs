@@ -1,0 +1,85 @@
+//! A cluster's process group and directories. They go when it is dropped, or when this process
+//! ends in any way at all.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::build_directory;
+use super::network::Subnet;
+
+/// Leads the group, and kills it when its input closes, which the kernel does even on SIGKILL.
+const LEADER: &str = "trap '' HUP INT TERM; read -r _; kill -s KILL 0";
+/// Reads from the leader, so it starts once the group is dead.
+const SWEEPER: &str =
+    r#"trap '' HUP INT TERM; read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
+const KEEP_LOGS_FOR: Duration = Duration::from_secs(6 * 3600);
+
+pub struct Sandbox {
+    pub subnet: Subnet,
+    /// Keys, kubeconfigs and etcd's data.
+    pub files: PathBuf,
+    /// One log for each process. Kept only if the test fails or never drops its cluster.
+    pub logs: PathBuf,
+    leader: Child,
+    sweeper: Child,
+}
+
+impl Sandbox {
+    pub fn new(name: &str) -> Result<Self> {
+        let subnet = Subnet::claim()?;
+        let all_logs = build_directory().with_file_name("cluster-logs");
+        remove_old_logs(&all_logs);
+        let logs = all_logs.join(format!("{}-{}", name.replace("::", "."), subnet.control_plane()));
+        fs::create_dir_all(&logs)?;
+
+        let files = tempfile::Builder::new().prefix("lastcall-").tempdir()?.keep();
+        let mut leader =
+            shell(LEADER).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("run sh")?;
+        let leader_output = leader.stdout.take().context("open a pipe")?;
+        let sweeper = shell(SWEEPER).arg(&files).stdin(leader_output).spawn()?;
+        Ok(Self { subnet, files, logs, leader, sweeper })
+    }
+
+    /// A command whose process, and whatever that starts, ends with the sandbox.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> tokio::process::Command {
+        let mut command = tokio::process::Command::new(program);
+        command.process_group(self.leader.id().cast_signed());
+        command.stdin(Stdio::null()).kill_on_drop(true);
+        command
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.files.join(name);
+        fs::write(&path, contents).unwrap_or_else(|error| panic!("write {name}: {error}"));
+        path
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        // `wait` closes the leader's input first.
+        let _ = self.leader.wait();
+        let _ = self.sweeper.wait();
+    }
+}
+
+fn shell(script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", script, "sh"]).process_group(0).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+}
+
+fn remove_old_logs(all_logs: &Path) {
+    for entry in fs::read_dir(all_logs).into_iter().flatten().flatten() {
+        let age = entry.metadata().and_then(|meta| meta.modified()).ok();
+        if age.and_then(|time| time.elapsed().ok()).is_some_and(|age| age > KEEP_LOGS_FOR) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}

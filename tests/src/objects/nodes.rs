@@ -1,0 +1,155 @@
+//! Nodes, which exist only in the API server.
+
+use k8s_openapi::api::core::v1::{Node, Taint};
+use kube::Api;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+
+use super::{TENANT_LABEL, merge};
+use crate::{Cluster, Named, from_json, unique};
+
+pub const CLUSTER_AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+pub const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
+
+/// A ready node with room for 110 pods, and the provider ID `local:///NAME`.
+#[must_use]
+pub struct NodeBuilder<'a> {
+    cluster: &'a Cluster,
+    name: String,
+    changes: Value,
+}
+
+impl NodeBuilder<'_> {
+    pub fn named(mut self, name: &str) -> Self {
+        name.clone_into(&mut self.name);
+        self
+    }
+
+    pub fn provider_id(self, id: &str) -> Self {
+        self.with(json!({"spec": {"providerID": id}}))
+    }
+
+    pub fn labelled(self, key: &str, value: &str) -> Self {
+        self.with(json!({"metadata": {"labels": {key: value}}}))
+    }
+
+    pub fn annotated(self, key: &str, value: &str) -> Self {
+        self.with(json!({"metadata": {"annotations": {key: value}}}))
+    }
+
+    /// Born with this taint, which so never passes the taint gate.
+    pub fn tainted(self, key: &str) -> Self {
+        self.with(json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}}))
+    }
+
+    pub fn pod_capacity(self, pods: u32) -> Self {
+        let room = json!({"pods": pods.to_string()});
+        self.with(json!({"status": {"capacity": room, "allocatable": room}}))
+    }
+
+    /// Merges any other fields into the node.
+    pub fn with(mut self, fields: Value) -> Self {
+        merge(&mut self.changes, fields);
+        self
+    }
+
+    pub async fn create(self) -> Node {
+        let name = &self.name;
+        let room = json!({"cpu": "8", "memory": "32Gi", "pods": "110"});
+        let mut node = json!({
+            "metadata": {"name": name, "labels": {
+                TENANT_LABEL: self.cluster.namespace(),
+                "kubernetes.io/hostname": name,
+                "kubernetes.io/os": "linux",
+            }},
+            "spec": {"providerID": format!("local:///{name}")},
+            "status": {
+                "capacity": room,
+                "allocatable": room,
+                "conditions": [{"type": "Ready", "status": "True"}],
+            },
+        });
+        merge(&mut node, self.changes);
+        let nodes = self.cluster.nodes();
+        nodes.create(&PostParams::default(), &from_json(node)).await.expect("create a node")
+    }
+}
+
+impl Cluster {
+    pub fn nodes(&self) -> Api<Node> {
+        Api::all(self.client())
+    }
+
+    pub fn node(&self) -> NodeBuilder<'_> {
+        NodeBuilder { cluster: self, name: unique("node"), changes: json!({}) }
+    }
+
+    pub async fn add_node(&self) -> Node {
+        self.node().create().await
+    }
+
+    /// The node as it is stored now.
+    pub async fn current_node(&self, node: &Node) -> Node {
+        self.nodes().get(node.name()).await.expect("read the node")
+    }
+
+    pub async fn delete_node(&self, node: &Node) {
+        self.nodes().delete(node.name(), &DeleteParams::default()).await.expect("delete the node");
+    }
+
+    /// Sends a merge patch.
+    pub async fn patch_node(&self, node: &Node, patch: Value) -> kube::Result<Node> {
+        self.nodes().patch(node.name(), &PatchParams::default(), &Patch::Merge(patch)).await
+    }
+
+    pub async fn cordon(&self, node: &Node) {
+        self.patch_node(node, json!({"spec": {"unschedulable": true}})).await.expect("cordon");
+    }
+
+    pub async fn uncordon(&self, node: &Node) {
+        self.patch_node(node, json!({"spec": {"unschedulable": null}})).await.expect("uncordon");
+    }
+
+    pub async fn is_cordoned(&self, node: &Node) -> bool {
+        self.current_node(node).await.spec.and_then(|spec| spec.unschedulable) == Some(true)
+    }
+
+    /// Adds a `NoSchedule` taint. Panics if the taint gate refuses it.
+    pub async fn taint(&self, node: &Node, key: &str) {
+        self.try_taint(node, key).await.expect("taint the node");
+    }
+
+    /// Adds a `NoSchedule` taint whose value is the time, as Cluster Autoscaler does.
+    pub async fn try_taint(&self, node: &Node, key: &str) -> kube::Result<Node> {
+        let value = jiff::Timestamp::now().as_second().to_string();
+        let taint = json!({"key": key, "value": value, "effect": "NoSchedule"});
+        self.try_add_taint(node, from_json(taint)).await
+    }
+
+    pub async fn try_add_taint(&self, node: &Node, taint: Taint) -> kube::Result<Node> {
+        self.update_taints(node, |taints| taints.push(taint.clone())).await
+    }
+
+    pub async fn untaint(&self, node: &Node, key: &str) {
+        let updated = self.update_taints(node, |taints| taints.retain(|taint| taint.key != key));
+        updated.await.expect("untaint the node");
+    }
+
+    async fn update_taints(
+        &self,
+        node: &Node,
+        change: impl Fn(&mut Vec<Taint>),
+    ) -> kube::Result<Node> {
+        let mut conflicts = 0;
+        loop {
+            let mut node = self.nodes().get(node.name()).await?;
+            change(node.spec.get_or_insert_default().taints.get_or_insert_default());
+            match self.nodes().replace(node.name(), &PostParams::default(), &node).await {
+                Err(kube::Error::Api(status)) if status.code == 409 && conflicts < 10 => {
+                    conflicts += 1;
+                }
+                result => return result,
+            }
+        }
+    }
+}
