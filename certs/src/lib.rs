@@ -68,6 +68,11 @@ impl Certificates {
         self.status.borrow().serving.as_ref().map(|leaf| leaf.validity.not_after)
     }
 
+    /// The served certificate and its chain as PEM, without the key.
+    pub fn serving_pem(&self) -> Option<String> {
+        self.status.borrow().serving.as_ref().map(|leaf| x509::to_pem(&leaf.key.cert))
+    }
+
     /// Why the Secret's newest content is not in use, if it was refused.
     pub fn problem(&self) -> Option<String> {
         self.status.borrow().problem.clone()

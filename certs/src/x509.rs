@@ -106,10 +106,7 @@ impl Authority {
     }
 
     pub fn to_pem<'a>(authorities: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
-        let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-        let block = |authority: &Self| pem::Pem::new("CERTIFICATE", authority.der.to_vec());
-        let blocks: Vec<_> = authorities.into_iter().map(block).collect();
-        pem::encode_many_config(&blocks, config).into_bytes()
+        to_pem(authorities.into_iter().map(|authority| &authority.der)).into_bytes()
     }
 
     /// Whether a client that trusts only this CA accepts the leaf now, whatever its names.
@@ -143,6 +140,12 @@ impl Authority {
         x509_parser::parse_x509_certificate(&self.der)
             .is_ok_and(|(_, ca)| ca.is_ca() && *ca.public_key().subject_public_key.data == *raw)
     }
+}
+
+pub(crate) fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a CertificateDer<'a>>) -> String {
+    let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    let block = |der: &CertificateDer| pem::Pem::new("CERTIFICATE", der.to_vec());
+    pem::encode_many_config(&certificates.into_iter().map(block).collect::<Vec<_>>(), config)
 }
 
 pub(crate) fn trusts(bundle: &[Authority], leaf: &Leaf, now: SystemTime) -> bool {

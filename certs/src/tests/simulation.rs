@@ -122,7 +122,7 @@ fn no_api_server_ever_distrusts_a_replica() {
             verified: HashMap::new(),
         };
         let mut replicas = [(); 3].map(|()| simulation.start_replica());
-        for step in 0..900 {
+        for step in 0..1050 {
             let now = simulation.world.now.monotonic;
             let replica = &mut replicas[random.random_range(0..3)];
             match random.random_range(0..200) {
