@@ -1,10 +1,36 @@
 //! lastcall's decisions. Nothing here does I/O or reads a clock.
 
+pub mod history;
+pub mod ledger;
+mod member;
+mod nodes;
+pub mod peers;
+pub mod placement;
 pub mod pod;
+pub mod schedule;
+pub mod taint_gate;
 mod taints;
 pub mod text;
+pub mod verdict;
+mod warmth;
 mod workload;
 
-pub use pod::Pod;
+use std::time::Duration;
+
+use jiff::Timestamp;
+pub use member::{Closure, Member, Settings};
+pub use nodes::{KnownNode, Node, Nodes};
+pub use pod::{Pod, PodId};
 pub use taints::{Taint, TaintKeys, TaintKind};
+pub use warmth::Warmth;
 pub use workload::WorkloadRule;
+
+/// A reading of this process's monotonic clock: the time since it started.
+pub type Moment = Duration;
+
+/// The present. Every protocol duration uses `moment`; `wall` is only for a pod's age.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub moment: Moment,
+    pub wall: Timestamp,
+}

@@ -24,6 +24,27 @@ pub struct PodMeta {
     pub owner_references: Vec<Owner>,
 }
 
+/// Which pod is meant. A placement may leave the UID out.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PodId {
+    pub namespace: Box<str>,
+    pub name: Box<str>,
+    pub uid: Option<Box<str>>,
+}
+
+impl PodId {
+    /// Whether this names exactly that pod, and not just its namesake.
+    pub fn is(&self, pod: &Pod) -> bool {
+        self.uid.as_deref() == Some(&pod.metadata.uid)
+    }
+}
+
+impl std::fmt::Display for PodId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
 /// The annotations that matter. `None` means that the key is absent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
@@ -116,6 +137,14 @@ impl Marks {
 }
 
 impl Pod {
+    pub fn id(&self) -> PodId {
+        PodId {
+            namespace: self.metadata.namespace.as_str().into(),
+            name: self.metadata.name.as_str().into(),
+            uid: Some(self.metadata.uid.as_str().into()),
+        }
+    }
+
     /// The pod as it will be once a Binding with these annotations has been stored.
     pub fn with_marks(&self, marks: Marks) -> Self {
         let mut pod = self.clone();

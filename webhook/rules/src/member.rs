@@ -1,0 +1,166 @@
+//! One process's part in the protocol. The server keeps it under a single lock, which is what
+//! makes "closed, or else in the ledger" true of every placement.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::ledger::{Entry, Ledger};
+use crate::verdict::{Ack, Quorum, Shortfall};
+use crate::{Moment, Nodes, TaintKeys, Warmth, WorkloadRule};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Settings {
+    pub workload: WorkloadRule,
+    pub taints: TaintKeys,
+    pub commit_bound: Duration,
+    pub lease_duration: Duration,
+    pub max_taint_age: Duration,
+    pub ledger_capacity: usize,
+    /// Whether a node with no labels, such as one that does not exist, is outside audit mode.
+    pub enforces_unlabelled: bool,
+}
+
+/// A standing clearance that closes a node.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Closure {
+    pub clearance: String,
+    /// False for the taint gate's, under which companions may still land.
+    pub full: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Lease {
+    name: String,
+    renewal_began: Moment,
+    /// Clearances were listed after this Lease was created.
+    loaded: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Member {
+    pub nodes: Nodes,
+    pub ledger: Ledger,
+    pub warmth: Warmth,
+    pub(crate) settings: Arc<Settings>,
+    /// By node name, then by clearance UID.
+    closures: BTreeMap<String, BTreeMap<String, Closure>>,
+    lease: Option<Lease>,
+    nodes_loaded: bool,
+    stopped: bool,
+}
+
+impl Member {
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self {
+            nodes: Nodes::new(settings.max_taint_age),
+            ledger: Ledger::new(settings.ledger_capacity, settings.commit_bound),
+            warmth: Warmth::new(settings.commit_bound),
+            settings,
+            closures: BTreeMap::new(),
+            lease: None,
+            nodes_loaded: false,
+            stopped: false,
+        }
+    }
+
+    /// Its Lease was created by a call that began at `began`.
+    pub fn lease_created(&mut self, name: String, began: Moment) {
+        self.lease = Some(Lease { name, renewal_began: began, loaded: false });
+    }
+
+    pub fn lease_renewed(&mut self, began: Moment) {
+        if let Some(lease) = &mut self.lease {
+            lease.renewal_began = began;
+        }
+    }
+
+    pub fn lease_lost(&mut self) {
+        self.lease = None;
+    }
+
+    /// A consistent list of clearances, begun after this Lease was created, has been applied.
+    pub fn clearances_loaded(&mut self, lease_name: &str) {
+        if let Some(lease) = &mut self.lease {
+            lease.loaded |= lease.name == lease_name;
+        }
+    }
+
+    pub fn nodes_loaded(&mut self) {
+        self.nodes_loaded = true;
+    }
+
+    pub fn stop_admitting(&mut self) {
+        self.stopped = true;
+    }
+
+    /// The name under which it has joined.
+    pub fn name(&self) -> Option<&str> {
+        self.lease.as_ref().filter(|lease| lease.loaded).map(|lease| lease.name.as_str())
+    }
+
+    /// Whether peers are sure to wait for this member's ledger for another commit bound.
+    pub fn may_allow(&self, now: Moment) -> bool {
+        let holds = |lease: &Lease| now < lease.renewal_began + self.settings.lease_duration;
+        !self.stopped
+            && self.nodes_loaded
+            && self.lease.as_ref().is_some_and(|lease| lease.loaded && holds(lease))
+    }
+
+    pub fn close(&mut self, node: &str, clearance_uid: &str, closure: Closure) {
+        self.closures.entry(node.to_owned()).or_default().insert(clearance_uid.to_owned(), closure);
+    }
+
+    pub fn reopen(&mut self, node: &str, clearance_uid: &str) {
+        if let Some(closures) = self.closures.get_mut(node) {
+            closures.remove(clearance_uid);
+            if closures.is_empty() {
+                self.closures.remove(node);
+            }
+        }
+    }
+
+    /// The strictest clearance that closes the node.
+    pub fn closure(&self, node: &str) -> Option<&Closure> {
+        self.closures.get(node)?.values().max_by_key(|closure| closure.full)
+    }
+
+    pub fn closed_node_count(&self, now: Moment) -> usize {
+        let only_tainted = self.nodes.iter().filter(|(name, node)| {
+            self.nodes.closing_taint(name, node, now).is_some()
+                && node.enforced
+                && !self.closures.contains_key(*name)
+        });
+        only_tainted.count() + self.closures.len()
+    }
+
+    /// Its name, and the entries to settle before it acknowledges a clearance that has closed
+    /// this node. `None` while it must withhold its ack.
+    pub fn begin_ack(&mut self, node: &str, now: Moment) -> Option<(String, Vec<Entry>)> {
+        let name = self.name().filter(|_| !self.warmth.withholds_acks(now))?.to_owned();
+        Some((name, self.ledger.entries_for(node, now)?))
+    }
+
+    /// Whether a read that starts now may give `Safe`. `leases` must come from a consistent list
+    /// begun after `acks` were read.
+    pub fn quorum(
+        &self,
+        acks: &[Ack],
+        leases: &[String],
+        now: Moment,
+    ) -> Result<Quorum, Shortfall> {
+        let fingerprint = self.settings.workload.fingerprint();
+        if acks.iter().any(|ack| ack.rule != fingerprint) {
+            return Err(Shortfall::RulesDiffer);
+        }
+        if !self.warmth.is_warm(now) {
+            return Err(Shortfall::NotWarm);
+        }
+        if !leases.iter().any(|lease| Some(lease.as_str()) == self.name()) {
+            return Err(Shortfall::NotAMember);
+        }
+        let silent = leases.iter().filter(|lease| acks.iter().all(|ack| ack.member != **lease));
+        let silent: Vec<String> = silent.cloned().collect();
+        if silent.is_empty() { Ok(Quorum(())) } else { Err(Shortfall::AcksMissing(silent)) }
+    }
+}

@@ -1,0 +1,111 @@
+//! What a member knows about nodes, and for how long it has seen each closing taint.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{Moment, Taint};
+
+/// The few facts about a node that decisions rest on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[expect(clippy::struct_excessive_bools, reason = "independent facts, not a state machine")]
+pub struct Node {
+    pub uid: Box<str>,
+    pub resource_version: Box<str>,
+    pub provider_id: Box<str>,
+    /// Only the closing ones.
+    pub taints: Box<[Taint]>,
+    pub cordoned: bool,
+    pub deleting: bool,
+    /// Annotated to keep the taint gate out of its way.
+    pub ungated: bool,
+    /// False in audit mode, and outside `enforceOn`.
+    pub enforced: bool,
+}
+
+impl Node {
+    /// Neither tainted nor cordoned, so the scheduler has no reason to avoid it.
+    pub fn looks_open(&self) -> bool {
+        self.taints.is_empty() && !self.cordoned
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KnownNode {
+    pub node: Node,
+    /// When each of `node.taints` was first seen.
+    tainted_since: Box<[Moment]>,
+    listed: bool,
+}
+
+impl KnownNode {
+    fn since(&self, taint: &Taint) -> Option<Moment> {
+        let position = self.node.taints.iter().position(|known| known == taint)?;
+        self.tainted_since.get(position).copied()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Nodes {
+    by_name: BTreeMap<Box<str>, KnownNode>,
+    max_taint_age: Duration,
+}
+
+impl Nodes {
+    pub fn new(max_taint_age: Duration) -> Self {
+        Self { by_name: BTreeMap::new(), max_taint_age }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Node> {
+        self.by_name.get(name).map(|known| &known.node)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Node)> {
+        self.by_name.iter().map(|(name, known)| (&**name, &known.node))
+    }
+
+    /// Stores the node. Returns the one that had this name before, if that was another node.
+    pub fn apply(&mut self, name: &str, node: Node, now: Moment) -> Option<Node> {
+        let tainted_since = node.taints.iter().map(|t| self.since(name, &node, t, now)).collect();
+        let known = KnownNode { node, tainted_since, listed: true };
+        let Some(slot) = self.by_name.get_mut(name) else {
+            self.by_name.insert(name.into(), known);
+            return None;
+        };
+        let previous = std::mem::replace(slot, known).node;
+        (previous.uid != slot.node.uid).then_some(previous)
+    }
+
+    pub fn remove(&mut self, name: &str) -> Option<Node> {
+        self.by_name.remove(name).map(|known| known.node)
+    }
+
+    /// A relist updates the nodes in place, so that they are never held twice.
+    pub fn begin_relist(&mut self) {
+        self.by_name.values_mut().for_each(|known| known.listed = false);
+    }
+
+    /// Drops and returns the nodes that the relist did not contain.
+    pub fn end_relist(&mut self) -> Vec<(Box<str>, Node)> {
+        let gone = self.by_name.extract_if(.., |_, known| !known.listed);
+        gone.map(|(name, known)| (name, known.node)).collect()
+    }
+
+    /// The taint that closes `node`, which may be a newer reading than the stored one.
+    pub fn closing_taint<'a>(&self, name: &str, node: &'a Node, now: Moment) -> Option<&'a Taint> {
+        let age = |taint: &Taint| now.saturating_sub(self.since(name, node, taint, now));
+        node.taints.iter().find(|taint| age(taint) <= self.max_taint_age)
+    }
+
+    /// The nodes that only a taint past its maximum age would close, with that taint.
+    pub fn stuck(&self, now: Moment) -> impl Iterator<Item = (&str, &Taint)> {
+        self.iter().filter_map(move |(name, node)| {
+            let taint = node.taints.first().filter(|_| !node.deleting)?;
+            self.closing_taint(name, node, now).is_none().then_some((name, taint))
+        })
+    }
+
+    fn since(&self, name: &str, node: &Node, taint: &Taint, now: Moment) -> Moment {
+        let known = self.by_name.get(name).filter(|known| known.node.uid == node.uid);
+        known.and_then(|known| known.since(taint)).unwrap_or(now)
+    }
+}
