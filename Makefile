@@ -10,7 +10,7 @@ ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: build test lint demo crd image
+.PHONY: build test test-package lint demo crd image
 
 build:
 	cargo build --workspace --locked
@@ -18,6 +18,10 @@ build:
 test: lint
 	cargo test --workspace --locked
 	LASTCALL_TEST_KUBERNETES=1.23 LASTCALL_TEST_HELM=3 cargo test --workspace --locked --test e2e -- races::
+
+# Builds release binaries, so it is too slow to be part of `test`.
+test-package: build
+	cargo test --workspace --locked --test package
 
 lint: build
 	cargo fmt --all --check

@@ -1,19 +1,279 @@
-//! The chart.
+//! What the chart renders, and what it refuses to.
 
-use lastcall_tests::{Cluster, chart};
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::PostParams;
+use lastcall_rules::TaintKeys;
+use lastcall_tests::{Cluster, Output, Tool, chart, from_json, refusal, run, until};
 use serde_json::{Value, json};
 
+async fn template(kubernetes: &str, values: &Value) -> Output {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, values.to_string()).unwrap();
+    let mut helm = tokio::process::Command::new(Tool::Helm.path());
+    helm.args(["template", "lastcall", "--namespace=guard", "--kube-version", kubernetes]);
+    run(helm.arg(chart()).arg("--values").arg(file.path())).await
+}
+
+struct Rendered(Vec<Value>);
+
+async fn render_for(kubernetes: &str, values: Value) -> Rendered {
+    Rendered(serde_saphyr::from_multiple(&template(kubernetes, &values).await.success()).unwrap())
+}
+
+async fn render(values: Value) -> Rendered {
+    render_for("1.34.0", values).await
+}
+
+impl Rendered {
+    fn all(&self, kind: &str) -> Vec<&Value> {
+        self.0.iter().filter(|object| object["kind"] == kind).collect()
+    }
+
+    fn get(&self, kind: &str, name: &str) -> &Value {
+        let found = self.all(kind).into_iter().find(|object| object["metadata"]["name"] == name);
+        found.unwrap_or_else(|| panic!("the chart has no {kind} {name}"))
+    }
+
+    fn pod(&self) -> &Value {
+        &self.get("Deployment", "lastcall")["spec"]["template"]["spec"]
+    }
+
+    fn has_flag(&self, flag: &str) -> bool {
+        items(&self.pod()["containers"][0]["args"]).any(|argument| argument == flag)
+    }
+
+    fn webhooks(&self) -> impl Iterator<Item = &Value> {
+        items(&self.get("ValidatingWebhookConfiguration", "lastcall")["webhooks"])
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn words(list: &Value) -> Vec<&str> {
+    items(list).filter_map(Value::as_str).collect()
+}
+
 #[test]
-fn the_charts_crd_is_the_one_generated_from_the_rust_type() {
+fn the_crd_is_the_one_generated_from_the_rust_type() {
     let file = std::fs::read(chart().join("files/crd.json")).unwrap();
     let in_chart: Value = serde_json::from_slice(&file).unwrap();
 
     assert!(in_chart == json!(lastcall_client::internal::crd()), "run `make crd`");
 }
 
-#[tokio::test]
-async fn the_chart_installs() {
-    let cluster = Cluster::builder().values(json!({"replicaCount": 0})).start().await;
+#[test]
+fn the_default_taints_and_the_version_are_the_servers() {
+    let read = |name| -> Value {
+        serde_saphyr::from_str(&std::fs::read_to_string(chart().join(name)).unwrap()).unwrap()
+    };
 
-    assert!(cluster.helm(&["status", "lastcall"]).await.success().contains("STATUS: deployed"));
+    assert_eq!(read("values.yaml")["taints"], json!(TaintKeys::default()));
+    assert_eq!(read("Chart.yaml")["appVersion"], env!("CARGO_PKG_VERSION"));
+}
+
+#[tokio::test]
+async fn every_render_is_the_same_and_holds_no_secret() {
+    let first = template("1.34.0", &json!({})).await.success();
+
+    assert_eq!(first, template("1.34.0", &json!({})).await.success());
+    assert!(!first.contains("caBundle") && !first.contains("kind: Secret"));
+}
+
+#[tokio::test]
+async fn a_bad_value_is_refused_by_name() {
+    let existing = json!({"mode": "existingSecret"});
+    for (values, named) in [
+        (json!({"replicas": 3}), "replicas"),
+        (json!({"taintGate": {"enabeld": false}}), "enabeld"),
+        (json!({"mode": "enforcing"}), "mode"),
+        (json!({"strict": "yes"}), "strict"),
+        (json!({"commitBound": 40}), "commitBound"),
+        (json!({"maxTaintAge": "15 minutes"}), "maxTaintAge"),
+        (json!({"leaseDuration": "999ms"}), "leaseDuration is 999ms"),
+        (json!({"exemptNamespaces": ["a b"]}), "exemptNamespaces"),
+        (json!({"exemptNamespaces": ["default"]}), "canaryNamespace is default"),
+        (json!({"strict": true, "canaryNamespace": "guard"}), "canaryNamespace is guard"),
+        (json!({"strict": true, "replicaCount": 0}), "replicaCount"),
+        (json!({"taints": {"draining": ["a\"] || true"]}}), "draining"),
+        (json!({"taints": {"draining": ["ToBeDeletedByClusterAutoscaler"]}}), "appears twice"),
+        (json!({"taints": {"draining": [], "terminating": []}}), "taintGate.enabled"),
+        (json!({"hostNetwork": true}), "ports.https"),
+        (json!({"ports": {"metrics": 10250}}), "ports.metrics"),
+        (json!({"image": {"digest": "abc"}}), "digest"),
+        (json!({"certificates": existing}), "certificates.existingSecret"),
+        (json!({"certificates": {"existingSecret": "tls"}}), "certificates.mode"),
+        (json!({"certificates": {"validity": "4s"}}), "certificates.validity is 4s"),
+        (json!({"certificates": {"validity": "2000d"}}), "certificates.caValidity"),
+        (json!({"certificates": {"certManager": {"issuerRef": {"name": "ca"}}}}), "issuerRef"),
+        (json!({"clientAuth": {"name": "kube-apiserver"}}), "clientAuth.caConfigMap"),
+        (json!({"extraLabels": {"app.kubernetes.io/name": "x"}}), "extraLabels"),
+    ] {
+        let output = template("1.34.0", &values).await;
+
+        assert!(output.code == Some(1) && output.stderr.contains(named), "{values}: {output:?}");
+    }
+}
+
+#[tokio::test]
+async fn only_strict_fails_closed_and_never_on_every_node_update() {
+    let (fail, ignore) = ("Fail", "Ignore");
+    let gate = |strict, gate| json!({"strict": strict, "taintGate": gate});
+    // The policies are for ordinary placements, critical placements, and taints.
+    for (kubernetes, values, policies) in [
+        ("1.34.0", json!({}), vec![ignore, ignore, ignore]),
+        ("1.34.0", json!({"strict": true}), vec![fail, ignore, fail]),
+        ("v1.28.3-eks-4f4795d", json!({"strict": true}), vec![fail, ignore, fail]),
+        ("1.27.9", json!({"strict": true}), vec![fail, ignore, ignore]),
+        ("1.34.0", json!({"strict": true, "mode": "audit"}), vec![fail, ignore, ignore]),
+        ("1.34.0", gate(true, json!({"strict": false})), vec![fail, ignore, ignore]),
+        ("1.34.0", gate(false, json!({"strict": true})), vec![ignore, ignore, fail]),
+        ("1.34.0", gate(true, json!({"enabled": false})), vec![fail, ignore]),
+    ] {
+        let rendered = render_for(kubernetes, values.clone()).await;
+
+        let found: Vec<_> = rendered.webhooks().map(|webhook| &webhook["failurePolicy"]).collect();
+        assert_eq!(found, policies, "{kubernetes} {values}");
+    }
+}
+
+#[tokio::test]
+async fn the_grace_period_covers_leaving() {
+    let rendered = render(json!({"commitBound": "1m30s", "drainDelay": "2s500ms"})).await;
+
+    assert_eq!(rendered.pod()["terminationGracePeriodSeconds"], 90 + 3 + 10);
+}
+
+#[tokio::test]
+async fn the_server_may_write_and_read_secrets_no_further_than_it_needs() {
+    let rendered = render(json!({})).await;
+    let mut sensitive = BTreeSet::new();
+    let bindings = [rendered.all("ClusterRoleBinding"), rendered.all("RoleBinding")].concat();
+    for binding in bindings.iter().filter(|binding| binding["subjects"][0]["name"] == "lastcall") {
+        let role = |field: &str| binding["roleRef"][field].as_str().unwrap();
+        let place = binding["metadata"]["namespace"].as_str().unwrap_or("everywhere");
+        for rule in items(&rendered.get(role("kind"), role("name"))["rules"]) {
+            let names = words(&rule["resourceNames"]).join(",");
+            for resource in words(&rule["resources"]) {
+                let reads_are_plain = ["nodes", "pods", "nodeclearances"].contains(&resource);
+                let mut verbs = words(&rule["verbs"]);
+                verbs.retain(|verb| !(reads_are_plain && ["get", "list", "watch"].contains(verb)));
+                if !verbs.is_empty() {
+                    sensitive.insert(format!("{place}: {resource}[{names}] {}", verbs.join(",")));
+                }
+            }
+        }
+    }
+
+    assert_eq!(
+        Vec::from_iter(sensitive),
+        [
+            "default: pods/binding[lastcall-canary] create",
+            "everywhere: events[] create,patch",
+            "everywhere: nodeclearances/status[] patch",
+            "everywhere: nodeclearances[] create,delete",
+            "everywhere: subjectaccessreviews[] create",
+            "everywhere: tokenreviews[] create",
+            "everywhere: validatingwebhookconfigurations[lastcall] get,list,watch,update",
+            "guard: leases[] get,list,watch,create,update,delete",
+            "guard: secrets[] create",
+            "guard: secrets[lastcall-tls] get,list,watch,update",
+        ]
+    );
+}
+
+#[tokio::test]
+async fn with_cert_manager_the_server_only_reads_what_it_issues() {
+    let rendered = render(json!({"certificates": {"mode": "certManager"}})).await;
+
+    let certificate = &rendered.get("Certificate", "lastcall")["spec"];
+    let issuer = rendered.get("Issuer", certificate["issuerRef"]["name"].as_str().unwrap());
+    let ca = &rendered.get("Certificate", "lastcall-ca")["spec"];
+    assert_eq!(issuer["spec"]["ca"]["secretName"], ca["secretName"]);
+    assert_eq!(certificate["dnsNames"][0], "lastcall.guard.svc");
+    assert_eq!(certificate["secretName"], "lastcall-tls");
+    let webhooks = rendered.get("ValidatingWebhookConfiguration", "lastcall");
+    assert_eq!(
+        webhooks["metadata"]["annotations"]["cert-manager.io/inject-ca-from"],
+        "guard/lastcall"
+    );
+    assert!(rendered.has_flag("--certificate-mode=external"));
+    assert!(rendered.has_flag("--inject-ca-bundle=false"));
+    let granted = items(&rendered.get("Role", "lastcall")["rules"]);
+    let on_secrets: Vec<_> = granted.filter(|rule| rule["resources"][0] == "secrets").collect();
+    assert!(matches!(on_secrets[..], [rule] if words(&rule["verbs"]) == ["get", "list", "watch"]));
+
+    let issuer = json!({"name": "company", "kind": "ClusterIssuer"});
+    let values = json!({"mode": "certManager", "certManager": {"issuerRef": issuer}});
+    let rendered = render(json!({"certificates": values})).await;
+    assert_eq!(rendered.get("Certificate", "lastcall")["spec"]["issuerRef"], issuer);
+    assert!(rendered.all("Issuer").is_empty());
+}
+
+#[tokio::test]
+async fn the_api_server_accepts_every_option() {
+    let cluster = Cluster::shared_unguarded().await;
+    cluster.create_namespace("guard").await;
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let peer = json!([{"ipBlock": {"cidr": "10.0.0.0/8"}}]);
+    let term = json!({"matchExpressions": [{"key": "pool", "operator": "Exists"}]});
+    let required =
+        json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
+    let options = json!({
+        "image": {"repository": "registry.example/lastcall", "digest": digest, "pullSecrets": ["pull"]},
+        "strict": true,
+        "enforceOn": "pool in (a, b), !spot",
+        "exemptNamespaces": ["1234", "true"],
+        "history": {"maxCount": 1_000_000},
+        "networkPolicy": {"enabled": true, "httpsFrom": peer, "metricsFrom": peer},
+        "tolerations": [{"key": "system", "operator": "Exists"}],
+        "affinity": {"nodeAffinity": required},
+        "extraLabels": {"team": "platform"},
+        "podAnnotations": {"a": "b"},
+        "extraEnv": [{"name": "LASTCALL_LEDGER_CAPACITY", "value": "10"}],
+    });
+    let on_host = json!({"hostNetwork": true, "ports": {"https": 10260}, "priorityClassName": ""});
+    let version = format!("1.{}.0", cluster.minor_version());
+
+    let options = render_for(&version, options).await;
+    let on_host = render_for(&version, on_host).await;
+
+    for rendered in [&options, &on_host] {
+        let file = cluster.temp_dir().join("chart.json");
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": rendered.0});
+        std::fs::write(&file, list.to_string()).unwrap();
+        cluster
+            .kubectl(&["create", "--dry-run=server", "-f", file.to_str().unwrap()])
+            .await
+            .success();
+    }
+    assert!(options.0.iter().all(|object| object["metadata"]["labels"]["team"] == "platform"));
+    assert!(options.has_flag("--enforce-on=pool in (a, b), !spot"));
+    assert!(options.has_flag("--history-max-count=1000000"));
+    assert_eq!(
+        options.pod()["containers"][0]["image"],
+        format!("registry.example/lastcall@{digest}")
+    );
+    assert_eq!(options.get("NetworkPolicy", "lastcall")["spec"]["ingress"][0]["from"], peer);
+    assert_eq!(on_host.pod()["hostNetwork"], true);
+}
+
+#[tokio::test]
+async fn the_pods_meet_the_restricted_pod_security_level() {
+    let cluster = Cluster::shared_unguarded().await;
+    let label = "pod-security.kubernetes.io/enforce=restricted";
+    cluster.kubectl(&["label", "namespace", cluster.namespace(), label]).await.success();
+    let (pods, dry_run) = (cluster.pods(), PostParams { dry_run: true, ..PostParams::default() });
+    let careless = cluster.pod().build();
+    until("the level applies", || async { pods.create(&dry_run, &careless).await.is_err() }).await;
+    assert!(refusal(pods.create(&dry_run, &careless).await).contains("violates PodSecurity"));
+    let rendered = render(json!({})).await;
+
+    for spec in [rendered.pod(), &rendered.get("Pod", "lastcall-doctor")["spec"]] {
+        let pod: Pod = from_json(json!({"metadata": {"name": "lastcall"}, "spec": spec}));
+        pods.create(&dry_run, &pod).await.unwrap();
+    }
 }

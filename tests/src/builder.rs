@@ -19,12 +19,19 @@ static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(4);
 pub struct ClusterBuilder {
     values: Value,
     options: Options,
-    guarded: bool,
-    warm: bool,
+    stage: Stage,
     fast: bool,
     api_links: bool,
     binaries: PathBuf,
     chart: PathBuf,
+}
+
+/// How far the installation has come when a test gets the cluster.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Stage {
+    Unguarded,
+    Ready,
+    Protecting,
 }
 
 impl Cluster {
@@ -61,8 +68,7 @@ impl Cluster {
         ClusterBuilder {
             values: json!({}),
             options: Options { api_servers: 1, flags: Vec::new(), audit_log: false },
-            guarded: true,
-            warm: true,
+            stage: Stage::Protecting,
             fast: true,
             api_links: false,
             binaries: build_directory(),
@@ -83,13 +89,13 @@ impl ClusterBuilder {
 
     /// Does not install lastcall. [`Cluster::install`] does so later, with this builder's values.
     pub fn unguarded(mut self) -> Self {
-        self.guarded = false;
+        self.stage = Stage::Unguarded;
         self
     }
 
     /// Returns once the replicas are ready, without waiting a commit bound until they are warm.
     pub fn cold(mut self) -> Self {
-        self.warm = false;
+        self.stage = Stage::Ready;
         self
     }
 
@@ -173,11 +179,11 @@ impl ClusterBuilder {
 
         let stand_ins = StandIns::start(plane, self.binaries, self.api_links);
         let cluster = Cluster::join(Running::new(stand_ins, self.chart, values, permit)).await;
-        if self.guarded {
+        if self.stage >= Stage::Ready {
             cluster.install().await;
-            if self.warm {
-                cluster.wait_until_protecting().await;
-            }
+        }
+        if self.stage == Stage::Protecting {
+            cluster.wait_until_protecting().await;
         }
         cluster
     }

@@ -1,5 +1,6 @@
 //! What a cluster takes from the machine: programs, processes, addresses and directories.
 
+mod install;
 pub mod network;
 pub mod process;
 pub mod sandbox;

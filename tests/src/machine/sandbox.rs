@@ -83,3 +83,42 @@ fn remove_old_logs(all_logs: &Path) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use nix::sys::signal::{Signal, raise};
+
+    use super::*;
+    use crate::machine::process::Process;
+    use crate::until;
+
+    const REPORT_TO: &str = "LASTCALL_TEST_REPORT_TO";
+
+    /// Runs itself again as the process that gets killed.
+    #[tokio::test]
+    async fn nothing_outlives_a_test_that_is_killed() {
+        if let Some(report) = std::env::var_os(REPORT_TO) {
+            let sandbox = Sandbox::new("killed").unwrap();
+            let mut command = sandbox.command("sleep");
+            command.arg("600");
+            let child = Process::spawn(command, &sandbox.files.join("log")).unwrap();
+            fs::remove_dir(&sandbox.logs).unwrap();
+            fs::write(report, format!("{} {}", child.pid, sandbox.files.display())).unwrap();
+            child.signal(Signal::SIGSTOP);
+            raise(Signal::SIGKILL).unwrap();
+        }
+        let report = tempfile::NamedTempFile::new().unwrap();
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again.arg("nothing_outlives_a_test_that_is_killed").env(REPORT_TO, report.path());
+
+        assert_eq!(again.output().unwrap().status.signal(), Some(Signal::SIGKILL as i32));
+
+        let report = fs::read_to_string(report).unwrap();
+        let (pid, files) = report.split_once(' ').unwrap();
+        // A process that has ended has no executable, even before it is reaped.
+        let remains = [PathBuf::from(format!("/proc/{pid}/exe")), files.into()];
+        until("everything is gone", || async { !remains.iter().any(|path| path.exists()) }).await;
+    }
+}

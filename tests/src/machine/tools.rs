@@ -1,14 +1,14 @@
-//! Finds the programs that the tests run, and installs missing ones from conda-forge.
+//! Finds the programs that the tests run, and installs missing ones.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use super::{lock, repository};
+use super::install::Package;
+use super::lock;
 
 const KUBERNETES_VARIABLE: &str = "LASTCALL_TEST_KUBERNETES";
 const HELM_VARIABLE: &str = "LASTCALL_TEST_HELM";
@@ -55,7 +55,7 @@ impl Tool {
         let present = on_path(self.name()).find(|path| self.version(path).is_some_and(suits));
         let path = match present {
             Some(path) => path,
-            None => install(self.name(), &self.package(minor, helm))?,
+            None => self.package(minor, helm).install(self.name())?,
         };
         found.insert(self, path.clone());
         Ok(path)
@@ -73,19 +73,20 @@ impl Tool {
         }
     }
 
-    fn package(self, minor: u32, helm: Option<u32>) -> String {
+    fn package(self, minor: u32, helm: Option<u32>) -> Package {
         let series = format!("1.{minor}");
         let pinned = PINNED_KUBERNETES.into_iter().find(|pin| pin.starts_with(&series));
         let kubernetes = pinned.unwrap_or(&series);
-        match self {
+        Package::Conda(match self {
             Self::KubeApiserver | Self::KubeScheduler => format!("kubernetes-server={kubernetes}"),
             Self::Kubectl => format!("kubernetes-client={kubernetes}"),
             Self::Helm if helm == Some(3) => "kubernetes-helm=3.19.0".into(),
             Self::Helm => "kubernetes-helm=4.2.0".into(),
             Self::Etcd => "etcd=3.4.16".into(),
-            Self::Promtool => "prometheus=2.34.0".into(),
+            // conda-forge's prometheus leaves it out.
+            Self::Promtool => return Package::Debian(&["promtool", "prometheus"]),
             Self::Go => "go-nocgo=1.26".into(),
-        }
+        })
     }
 
     fn version(self, path: &Path) -> Option<(u32, u32)> {
@@ -129,7 +130,7 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn on_path(name: &str) -> impl Iterator<Item = PathBuf> {
+pub fn on_path(name: &str) -> impl Iterator<Item = PathBuf> {
     ["KUBEBUILDER_ASSETS", "PATH"]
         .into_iter()
         .filter_map(variable)
@@ -143,44 +144,6 @@ fn first_version(text: &str) -> Option<(u32, u32)> {
         let mut numbers = word.split('.').map(|number| number.parse().ok());
         Some((numbers.next()??, numbers.next()??))
     })
-}
-
-fn install(program: &str, package: &str) -> Result<PathBuf> {
-    let tools = repository().join(".tools");
-    let prefix = tools.join(package.replace('=', "-"));
-    let complete = prefix.join(".complete");
-    fs::create_dir_all(&tools)?;
-    let other_runs = File::create(tools.join(".lock"))?;
-    other_runs.lock()?;
-    if !complete.exists() {
-        let installer = ["micromamba", "mamba", "conda"].into_iter().flat_map(on_path).next();
-        let installer = installer.with_context(|| {
-            format!(
-                "no suitable {program} is in KUBEBUILDER_ASSETS or on PATH. Put one there (the \
-                 conda-forge package {package} has it), or install micromamba, mamba or conda, \
-                 and it is fetched for you"
-            )
-        })?;
-        eprintln!("installing {package} from conda-forge into {}", prefix.display());
-        if prefix.exists() {
-            fs::remove_dir_all(&prefix)?;
-        }
-        let output = Command::new(&installer)
-            .args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"])
-            .arg("--prefix")
-            .arg(&prefix)
-            .arg(package)
-            .output()?;
-        ensure!(
-            output.status.success(),
-            "cannot install {package}; put its {program} on PATH instead:\n{}",
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-        );
-        File::create(complete)?;
-    }
-    let path = prefix.join("bin").join(program);
-    ensure!(path.is_file(), "{package} has no {program}; put one on PATH");
-    Ok(path)
 }
 
 #[cfg(test)]

@@ -10,12 +10,11 @@ spec:
   replicas: {{ int $v.replicaCount }}
   strategy:
     rollingUpdate:
-      {{- if $v.hostNetwork }}
+      maxSurge: 1
+      {{- if and $v.hostNetwork (gt (int $v.replicaCount) 1) }}
       # A new replica needs a node where its ports are free, and there may be no spare one.
-      maxSurge: 1
-      maxUnavailable: {{ ternary 1 0 (gt (int $v.replicaCount) 1) }}
+      maxUnavailable: 1
       {{- else }}
-      maxSurge: 1
       maxUnavailable: 0
       {{- end }}
   selector:

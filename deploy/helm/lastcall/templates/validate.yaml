@@ -2,9 +2,16 @@
 {{- $v := .Values -}}
 {{- $certificates := $v.certificates -}}
 
-{{- range $name, $duration := dict "commitBound" $v.commitBound "leaseDuration" $v.leaseDuration "maxTaintAge" $v.maxTaintAge "taintGate.window" $v.taintGate.window -}}
-{{- if lt (include "lastcall.millis" $duration | int64) 1000 -}}
-{{- fail (printf "%s is %s, but must be at least 1s" $name $duration) -}}
+{{- range list
+  (list "commitBound" $v.commitBound "1s")
+  (list "leaseDuration" $v.leaseDuration "1s")
+  (list "maxTaintAge" $v.maxTaintAge "1s")
+  (list "taintGate.window" $v.taintGate.window "1s")
+  (list "certificates.validity" $certificates.validity (ternary "1h" "5s" (eq $certificates.mode "certManager")))
+  (list "certificates.caValidity" $certificates.caValidity "15s")
+-}}
+{{- if lt (include "lastcall.millis" (index . 1) | int64) (include "lastcall.millis" (index . 2) | int64) -}}
+{{- fail (printf "%s is %s, but must be at least %s" (index . 0) (index . 1) (index . 2)) -}}
 {{- end -}}
 {{- end -}}
 
