@@ -179,14 +179,7 @@ fn check_name(what: &str, name: &str) -> Result<(), Error> {
 
 fn check_spec(spec: &NodeClearanceSpec) -> Result<(), Error> {
     check_name("node", &spec.node_name)?;
-    let ranges =
-        [("timeoutSeconds", spec.timeout_seconds, 600), ("ttlSeconds", spec.ttl_seconds, 86_400)];
-    match ranges.into_iter().find(|(_, value, most)| !(1..=*most).contains(value)) {
-        Some((field, value, most)) => {
-            Err(Error::Invalid(format!("{field} must be from 1 to {most}, not {value}")))
-        }
-        None => Ok(()),
-    }
+    spec.check_durations().map_err(Error::Invalid)
 }
 
 /// The name is chosen here, not with `generateName`, so that a create whose answer was lost can

@@ -56,6 +56,8 @@ pub struct MemberInfo {
     pub leaving: bool,
     /// Why the last canary failed, if it did.
     pub canary_error: Option<String>,
+    /// The certificate chain that it serves, as PEM.
+    pub certificate: Option<String>,
     /// Why the newest certificate in the Secret is not in use, if it is not.
     pub certificate_error: Option<String>,
     /// The first 20 nodes whose taint has outlived `maxTaintAge`.

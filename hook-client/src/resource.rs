@@ -70,6 +70,20 @@ impl NodeClearanceSpec {
             taint_gate: None,
         }
     }
+
+    #[doc(hidden)]
+    pub fn check_durations(&self) -> Result<(), String> {
+        let ranges = [
+            ("timeoutSeconds", self.timeout_seconds, 600),
+            ("ttlSeconds", self.ttl_seconds, 86_400),
+        ];
+        match ranges.into_iter().find(|(_, value, most)| !(1..=*most).contains(value)) {
+            Some((field, value, most)) => {
+                Err(format!("{field} must be from 1 to {most}, not {value}"))
+            }
+            None => Ok(()),
+        }
+    }
 }
 
 fn default_timeout_seconds() -> i32 {

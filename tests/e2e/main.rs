@@ -1,3 +1,4 @@
 //! End-to-end tests on the local cluster. They are one program, so that they can share clusters.
 mod chart;
+mod clearances;
 mod local_cluster;

@@ -1,0 +1,248 @@
+//! Writes Kubernetes events at a bounded rate, away from the request path.
+
+use std::convert::Infallible;
+use std::fmt::Write;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use lastcall_client::internal::{
+    EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_LABEL, EVENT_NODE_ANNOTATION,
+};
+use lastcall_rules::Moment;
+use lastcall_rules::text::is_object_name;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use prometheus_client::metrics::counter::Counter;
+use ring::digest::{SHA256, digest};
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use super::metrics::Metrics;
+use super::queue::{About, Event, EventReason, Occurrences, Once, Queue};
+use crate::app::{App, lock};
+use crate::cluster::api::{ApiError, Outage, resource};
+
+/// At most 20 writes a second.
+const PAUSE_AFTER_WRITE: Duration = Duration::from_millis(50);
+const PAUSE_BETWEEN_REPEATS: Duration = Duration::from_secs(5);
+const WRITE_ATTEMPTS: u32 = 3;
+const SERIES_REMEMBERED: u64 = 2000;
+/// A repeat after longer than this starts a new event.
+const SERIES_GAP: Duration = Duration::from_secs(10 * 60);
+
+/// An event that is stored, and whose count a repeat raises.
+#[derive(Clone)]
+struct Series {
+    name: String,
+    count: u32,
+    written: Moment,
+}
+
+pub struct Events {
+    queue: Mutex<Queue>,
+    pushed: Notify,
+    writing: AtomicBool,
+    series: Cache<Event, Series>,
+    started: Instant,
+    written: Counter,
+    dropped_queue_full: Counter,
+    dropped_write_failed: Counter,
+}
+
+impl Events {
+    pub fn new(metrics: &Metrics) -> Self {
+        let dropped = |cause| metrics.events_dropped.get_or_create_owned(&[("cause", cause)]);
+        Self {
+            queue: Mutex::default(),
+            pushed: Notify::new(),
+            writing: AtomicBool::new(false),
+            series: Cache::builder()
+                .max_capacity(SERIES_REMEMBERED)
+                .eviction_policy(EvictionPolicy::lru())
+                .time_to_live(SERIES_GAP)
+                .build(),
+            started: Instant::now(),
+            written: metrics.events_written.clone(),
+            dropped_queue_full: dropped("queue_full"),
+            dropped_write_failed: dropped("write_failed"),
+        }
+    }
+
+    pub(super) fn push(&self, event: Event, clearance: Option<String>) {
+        let occurrence = Occurrences { clearance, ..self.occurrence(&event) };
+        self.enqueue(event, occurrence);
+    }
+
+    pub(super) fn push_once(&self, event: Event, once: Once) {
+        let occurrence = Occurrences { once: Some(once), ..self.occurrence(&event) };
+        self.enqueue(event, occurrence);
+    }
+
+    pub async fn flushed(&self) {
+        while !lock(&self.queue).is_empty() || self.writing.load(SeqCst) {
+            sleep(PAUSE_AFTER_WRITE).await;
+        }
+    }
+
+    fn occurrence(&self, event: &Event) -> Occurrences {
+        let after_last_write = self.series.get(event).map(|s| s.written + PAUSE_BETWEEN_REPEATS);
+        let now = Timestamp::now();
+        Occurrences {
+            count: 1,
+            first: now,
+            last: now,
+            not_before: self.started.elapsed().max(after_last_write.unwrap_or_default()),
+            failed_writes: 0,
+            clearance: None,
+            once: None,
+        }
+    }
+
+    fn enqueue(&self, event: Event, occurrences: Occurrences) {
+        let refused = lock(&self.queue).push(event, occurrences);
+        match refused {
+            None => self.pushed.notify_one(),
+            Some(occurrences) => drop_counted(occurrences, &self.dropped_queue_full),
+        }
+    }
+
+    async fn write(&self, app: &App, event: &Event, new: &Occurrences) -> Result<(), ApiError> {
+        let namespace = match &event.about {
+            // Where kubectl looks for the events of an object that has no namespace.
+            About::Node => "default",
+            About::Pod(pod) if is_object_name(&pod.namespace) => &pod.namespace,
+            About::Pod(_) => return Err(ApiError::Broken("no namespace has that name".to_owned())),
+        };
+        let (lane, events) = (&app.cluster.upkeep, resource::<v1::Event>(Some(namespace)));
+        let series = if let Some(Series { name, count, .. }) = self.series.get(event) {
+            let count = count.saturating_add(new.count).min(i32::MAX.unsigned_abs());
+            let patch = json!({
+                "metadata": {"annotations": {EVENT_CLEARANCE_ANNOTATION: new.clearance}},
+                "count": count,
+                "lastTimestamp": Time(new.last),
+            });
+            let patched = lane.merge::<IgnoredAny>(&events, &name, patch).await;
+            if patched.as_ref().is_err_and(ApiError::is_not_found) {
+                self.series.invalidate(event);
+            }
+            patched.map(|_| (name, count))
+        } else {
+            let name = name(new.once.as_ref());
+            let created = lane.create::<IgnoredAny>(&events, &object(app, event, &name, new)).await;
+            created.map(|_| (name, new.count))
+        };
+        let (name, count) = series?;
+        self.written.inc();
+        if new.once.is_none() {
+            self.series
+                .insert(event.clone(), Series { name, count, written: self.started.elapsed() });
+        }
+        Ok(())
+    }
+}
+
+pub async fn write_queued(app: Arc<App>) -> Infallible {
+    let events = &app.audit.events;
+    let mut outage = Outage::of("write events");
+    loop {
+        let (next, idle) = {
+            let mut queue = lock(&events.queue);
+            let next = queue.pop(events.started.elapsed());
+            events.writing.store(next.is_some(), SeqCst);
+            (next, queue.is_empty())
+        };
+        match next {
+            None if idle => events.pushed.notified().await,
+            None => {}
+            Some((event, mut occurrences)) => {
+                match events.write(&app, &event, &occurrences).await {
+                    Ok(()) => {
+                        outage.worked();
+                        report(occurrences);
+                    }
+                    // Another member was first, unless an earlier try of ours was stored after all.
+                    Err(error) if error.is_conflict() && occurrences.once.is_some() => {
+                        if occurrences.failed_writes > 0 {
+                            report(occurrences);
+                        }
+                    }
+                    Err(error) => {
+                        if !error.is_not_found() {
+                            outage.failed(&error);
+                        }
+                        occurrences.failed_writes += 1;
+                        occurrences.not_before = events.started.elapsed() + Duration::from_secs(1);
+                        if occurrences.failed_writes < WRITE_ATTEMPTS {
+                            events.enqueue(event, occurrences);
+                        } else {
+                            drop_counted(occurrences, &events.dropped_write_failed);
+                        }
+                    }
+                }
+            }
+        }
+        sleep(PAUSE_AFTER_WRITE).await;
+    }
+}
+
+fn report(occurrences: Occurrences) {
+    if let Some(once) = occurrences.once {
+        (once.report)();
+    }
+}
+
+/// With no event to say who was first, every member reports: twice is better than never.
+fn drop_counted(occurrences: Occurrences, dropped: &Counter) {
+    dropped.inc_by(occurrences.count.into());
+    report(occurrences);
+}
+
+fn name(once: Option<&Once>) -> String {
+    let Some(once) = once else { return format!("lastcall.{:032x}", rand::random::<u128>()) };
+    let hash = digest(&SHA256, once.identity.as_bytes());
+    hash.as_ref().iter().take(16).fold("lastcall.".to_owned(), |mut name, byte| {
+        let _ = write!(name, "{byte:02x}");
+        name
+    })
+}
+
+fn object(app: &App, event: &Event, name: &str, occurrences: &Occurrences) -> Value {
+    // As the kubelet does, give the node's name as its UID: `kubectl describe node` looks for that.
+    let node = json!({"apiVersion": "v1", "kind": "Node", "name": event.node, "uid": event.node});
+    let (about, related) = match &event.about {
+        About::Node => (node, None),
+        About::Pod(pod) => (
+            json!({"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}),
+            Some(node),
+        ),
+    };
+    let annotations = [
+        (EVENT_NODE_ANNOTATION, Some(event.node.as_str())),
+        (EVENT_CLEARANCE_ANNOTATION, occurrences.clearance.as_deref()),
+        (EVENT_ADVISORY_ANNOTATION, event.advisory.then_some("true")),
+    ];
+    let annotations: Value =
+        annotations.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    json!({
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": name, "labels": {EVENT_LABEL: "true"}, "annotations": annotations},
+        "involvedObject": about,
+        "related": related,
+        "type": if event.reason == EventReason::ScaleDownCleared { "Normal" } else { "Warning" },
+        "reason": format!("{:?}", event.reason),
+        "message": event.message,
+        "count": occurrences.count,
+        "firstTimestamp": Time(occurrences.first),
+        "lastTimestamp": Time(occurrences.last),
+        "source": {"component": "lastcall"},
+        "reportingComponent": "lastcall",
+        "reportingInstance": app.flags.pod_name,
+    })
+}

@@ -1,0 +1,103 @@
+//! Reports the workload that was still on a node when the node was deleted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use lastcall_rules::text::plain;
+use lastcall_rules::{Node, Pod, PodId};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::queue::{About, Event, EventReason, MAX_OTHERS, Once};
+use crate::app::App;
+use crate::clearance::Cover;
+use crate::cluster::api::ApiError;
+use crate::cluster::pods::Phases;
+
+pub const MAX_REMOVALS_WAITING: usize = 5000;
+/// Kubernetes deletes a removed node's pods after about 40 s, so there is no use in trying longer.
+const ATTEMPTS: u32 = 10;
+const RETRY: Duration = Duration::from_secs(3);
+/// Verdicts list pods too, and a mass removal must leave room for them.
+static LISTING: Semaphore = Semaphore::const_new(2);
+
+struct Lost {
+    pod: PodId,
+    owner: Option<String>,
+}
+
+pub fn node_removed(app: &Arc<App>, name: &str, node: &Node) {
+    let cover = app.clearances.cover(name, node, app.moment());
+    app.audit.metrics.nodes_removed(cover.is_some()).inc();
+    app.audit.streaks.forget_node(name);
+    if cover.is_none() {
+        info!(node = name, "node removed without a clearance");
+    }
+    let Ok(place) = Arc::clone(&app.audit.removals).try_acquire_owned() else {
+        return warn!(node = name, "too many nodes removed at once to look for this one's pods");
+    };
+    let (app, name, noticed) = (Arc::clone(app), name.to_owned(), Timestamp::now());
+    tokio::spawn(async move {
+        match list_with_retries(&app, &name, noticed).await {
+            Ok(lost) => lost.into_iter().for_each(|lost| report(&app, &name, lost, cover.as_ref())),
+            Err(error) => {
+                warn!(node = name, error = error.to_string(), "cannot look for lost pods");
+            }
+        }
+        drop(place);
+    });
+}
+
+async fn list_with_retries(
+    app: &App,
+    node: &str,
+    noticed: Timestamp,
+) -> Result<Vec<Lost>, ApiError> {
+    let collect = |lost: &mut Vec<Lost>, pod: &Pod| {
+        // A pod that came later is on, or waiting for, a new node with the same name.
+        let was_there = pod.arrived_at().is_none_or(|at| at <= noticed || at == Timestamp::MAX);
+        if was_there && lost.len() < MAX_OTHERS && app.settings.workload.is_workload(pod, noticed) {
+            let owner = pod.controller().map(|o| plain(&format!("{} {}", o.kind, o.name), 320));
+            lost.push(Lost { pod: pod.id(), owner });
+        }
+    };
+    let mut attempt = 1;
+    loop {
+        let turn = LISTING.acquire().await;
+        match app.cluster.pods.fold(node, Phases::Unfinished, collect).await {
+            Err(_) if attempt < ATTEMPTS => attempt += 1,
+            listed => return listed,
+        }
+        drop(turn);
+        sleep(RETRY).await;
+    }
+}
+
+fn report(app: &App, node: &str, Lost { pod, owner }: Lost, cover: Option<&Cover>) {
+    let explanation = match cover {
+        None => "The node had no clearance. Have whatever removed it ask lastcall first".to_owned(),
+        Some(Cover { clearance, full: false }) => format!(
+            "The node had clearance {clearance} from the taint gate, which leaves the pods that \
+             the autoscaler knew of to its drain. Check that drain"
+        ),
+        Some(Cover { clearance, full: true }) => format!(
+            "The node had clearance {clearance}, so the pod was exempt or its placement failed \
+             open. Run `kubectl lastcall doctor`, and consider strict mode"
+        ),
+    };
+    let owned_by = owner.as_deref().unwrap_or("no owner");
+    let message =
+        format!("node {node} was deleted with pod {pod} ({owned_by}) on it. {explanation}");
+    let event = Event::new(EventReason::PodLost, About::Pod(pod.clone()), node, &message);
+
+    let identity = format!("lost {}", pod.uid.as_deref().unwrap_or_default());
+    let (counter, node) = (app.audit.metrics.pods_lost(cover.is_some()), node.to_owned());
+    let clearance = cover.map(|cover| cover.clearance.clone());
+    let report = Box::new(move || {
+        counter.inc();
+        warn!(reason = "PodLost", node, pod = pod.to_string(), owner, clearance, "{message}");
+    });
+    app.audit.events.push_once(event, Once { identity, report });
+}

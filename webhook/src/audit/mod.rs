@@ -1,0 +1,185 @@
+//! The one place where a decision becomes an event, a metric and a log line.
+
+pub mod events;
+pub mod lost;
+pub mod metrics;
+mod queue;
+mod streaks;
+pub mod stuck;
+
+use std::time::Duration;
+
+use kube::ResourceExt;
+use lastcall_client::{NodeClearance, Reason, Verdict};
+use lastcall_rules::text::plain;
+use lastcall_rules::{Moment, PodId};
+use tokio::sync::Semaphore;
+use tracing::{debug, info, warn};
+
+use self::events::Events;
+use self::metrics::{Decision, Gate, Metrics};
+use self::queue::{About, Event, EventReason};
+use self::streaks::Streaks;
+use crate::clearance::Conclusion;
+
+const MAX_LOGGED_BYTES: usize = 512;
+
+pub struct Audit {
+    pub metrics: Metrics,
+    pub events: Events,
+    streaks: Streaks,
+    /// A permit for each removed node whose pods have yet to be listed.
+    removals: std::sync::Arc<Semaphore>,
+}
+
+/// A gate's answer to one review.
+pub struct Admission<'a> {
+    pub gate: Gate,
+    pub decision: Decision,
+    pub reason: &'static str,
+    pub node: &'a str,
+    pub pod: Option<&'a PodId>,
+    pub user: &'a str,
+    /// Empty for an answer that needs no explaining.
+    pub message: &'a str,
+    pub dry_run: bool,
+    pub took: Duration,
+}
+
+impl Audit {
+    pub fn new() -> Self {
+        let metrics = Metrics::new();
+        Self {
+            events: Events::new(&metrics),
+            metrics,
+            streaks: Streaks::new(),
+            removals: Semaphore::new(lost::MAX_REMOVALS_WAITING).into(),
+        }
+    }
+
+    pub fn admission(&self, admission: &Admission<'_>) {
+        let Admission { gate, decision, reason, message, dry_run, .. } = *admission;
+        if dry_run {
+            return;
+        }
+        self.metrics.admission(gate, decision, reason, admission.took);
+        let safe = |text: &str| plain(text, MAX_LOGGED_BYTES);
+        macro_rules! log {
+            ($level:ident, $message:expr) => {
+                $level!(
+                    gate = gate.label(),
+                    decision = decision.label(),
+                    reason,
+                    node = safe(admission.node),
+                    pod = admission.pod.map(|pod| safe(&pod.to_string())),
+                    user = safe(admission.user),
+                    "{}",
+                    $message
+                )
+            };
+        }
+        match (decision, message) {
+            (_, "") => log!(debug, "allowed"),
+            // The lost Lease is logged once. A line for each placement would bury it.
+            (Decision::Unavailable, _) => log!(debug, safe(message)),
+            _ => log!(info, safe(message)),
+        }
+    }
+
+    /// A placement of a pod that exists, or is being created, was denied or would have been.
+    pub fn rejection(&self, pod: &PodId, node: &str, message: &str, advisory: bool, now: Moment) {
+        if !advisory {
+            self.streaks.pod_denied(pod, now);
+        }
+        let event =
+            Event::new(EventReason::BindingRejected, About::Pod(pod.clone()), node, message);
+        self.events.push(Event { advisory, ..event }, None);
+    }
+
+    /// The taint gate got no verdict at all, so no member will report one.
+    pub fn unanswered(&self, node: &str, message: &str, advisory: bool) {
+        let event = Event::new(EventReason::ScaleDownUnverified, About::Node, node, message);
+        self.events.push(Event { advisory, ..event }, None);
+    }
+
+    /// Called by the one member whose write succeeded.
+    pub fn verdict_written(
+        &self,
+        clearance: &NodeClearance,
+        conclusion: &Conclusion,
+        took: Duration,
+    ) {
+        let Conclusion { verdict, reason, .. } = *conclusion;
+        let (node, gate) = (&clearance.spec.node_name, clearance.spec.taint_gate.as_ref());
+        let advisory = gate.is_some_and(|gate| gate.advisory);
+        let kind = match gate {
+            None => "full",
+            Some(_) if advisory => "advisory",
+            Some(_) => "taint_gate",
+        };
+        self.metrics.verdict(kind, verdict, reason, took);
+
+        let requester =
+            plain(clearance.spec.requester.as_deref().unwrap_or("an unnamed caller"), 256);
+        let (event, outcome) = match (verdict, advisory) {
+            // The update that the gate held can no longer be stored, so nothing was stopped.
+            (Verdict::Abort, _) if gate.is_some() && reason == Reason::NodeOpen => {
+                (None, "was overtaken")
+            }
+            (Verdict::Gone, _) => (None, "found the node gone"),
+            (Verdict::Safe, false) => (Some(EventReason::ScaleDownCleared), "was cleared"),
+            (Verdict::Safe, true) => {
+                (Some(EventReason::ScaleDownCleared), "would have been cleared")
+            }
+            (Verdict::Abort, false) => (Some(EventReason::ScaleDownAborted), "was aborted"),
+            (Verdict::Abort, true) => {
+                (Some(EventReason::ScaleDownAborted), "would have been aborted")
+            }
+            (Verdict::Unknown, _) => {
+                (Some(EventReason::ScaleDownUnverified), "could not be verified")
+            }
+        };
+        let message = format!("scale-down by {requester} {outcome}: {}", conclusion.message);
+        let pods: Vec<String> = conclusion.pods.iter().map(ToString::to_string).collect();
+        macro_rules! log {
+            ($level:ident) => {
+                $level!(
+                    clearance = clearance.name_any(),
+                    node,
+                    kind,
+                    verdict = verdict.to_string(),
+                    reason = reason.to_string(),
+                    requester,
+                    pods = (!pods.is_empty()).then(|| plain(&pods.join(","), 4096)),
+                    "{}",
+                    plain(&message, 1024)
+                )
+            };
+        }
+        if verdict == Verdict::Unknown {
+            log!(warn);
+        } else {
+            log!(info);
+        }
+        if let Some(reason) = event {
+            let event = Event::new(reason, About::Node, node, &message);
+            self.events.push(Event { advisory, ..event }, Some(clearance.name_any()));
+        }
+    }
+
+    /// Called by every member when its watch first shows a verdict.
+    pub fn verdict_seen(&self, clearance: &NodeClearance) {
+        let gate = clearance.spec.taint_gate.as_ref();
+        if gate.is_some_and(|gate| gate.advisory) {
+            return;
+        }
+        let node = &clearance.spec.node_name;
+        match clearance.status.as_ref().and_then(|status| status.reason) {
+            Some(Reason::PodsPresent | Reason::PlacementInFlight) => {
+                self.streaks.node_refused(node);
+            }
+            Some(Reason::NodeEmpty | Reason::NoMissedPods) => self.streaks.forget_node(node),
+            _ => {}
+        }
+    }
+}

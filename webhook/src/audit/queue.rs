@@ -1,0 +1,173 @@
+//! Events waiting to be written: bounded, with repeats folded into a count.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use jiff::Timestamp;
+use lastcall_rules::text::plain;
+use lastcall_rules::{Moment, PodId};
+
+/// The API's limit for an event's note.
+const MAX_MESSAGE_BYTES: usize = 1024;
+/// Rejections can come in floods, so they cannot take the room of the rarer events.
+pub const MAX_REJECTIONS: usize = 1000;
+pub const MAX_OTHERS: usize = 5000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum EventReason {
+    BindingRejected,
+    ScaleDownAborted,
+    ScaleDownCleared,
+    ScaleDownUnverified,
+    StuckTaint,
+    PodLost,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum About {
+    Node,
+    Pod(PodId),
+}
+
+/// Two that are equal are repeats of one event.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Event {
+    pub reason: EventReason,
+    pub about: About,
+    pub node: String,
+    pub message: String,
+    pub advisory: bool,
+}
+
+impl Event {
+    pub fn new(reason: EventReason, about: About, node: &str, message: &str) -> Self {
+        let (node, message) = (plain(node, 253), plain(message, MAX_MESSAGE_BYTES));
+        Self { reason, about, node, message, advisory: false }
+    }
+
+    fn is_rejection(&self) -> bool {
+        self.reason == EventReason::BindingRejected
+    }
+}
+
+/// For something that every member notices and only one should report.
+pub struct Once {
+    /// The same for every member. It becomes the event's name, so the API server picks a winner.
+    pub identity: String,
+    /// Runs unless another member turns out to have written the event.
+    pub report: Box<dyn FnOnce() + Send + Sync>,
+}
+
+pub struct Occurrences {
+    pub count: u32,
+    pub first: Timestamp,
+    pub last: Timestamp,
+    pub not_before: Moment,
+    pub failed_writes: u32,
+    pub clearance: Option<String>,
+    pub once: Option<Once>,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    waiting: HashMap<Event, Occurrences>,
+    rejections: usize,
+}
+
+impl Queue {
+    /// Hands the occurrences back if there is no room for them.
+    pub fn push(&mut self, event: Event, new: Occurrences) -> Option<Occurrences> {
+        let is_rejection = event.is_rejection();
+        let has_room = if is_rejection {
+            self.rejections < MAX_REJECTIONS
+        } else {
+            self.waiting.len() - self.rejections < MAX_OTHERS
+        };
+        match self.waiting.entry(event) {
+            Entry::Occupied(mut waiting) => {
+                let waiting = waiting.get_mut();
+                waiting.count = waiting.count.saturating_add(new.count);
+                waiting.first = waiting.first.min(new.first);
+                if new.last >= waiting.last {
+                    (waiting.last, waiting.clearance) = (new.last, new.clearance);
+                }
+            }
+            Entry::Vacant(place) if has_room => {
+                place.insert(new);
+                self.rejections += usize::from(is_rejection);
+            }
+            Entry::Vacant(_) => return Some(new),
+        }
+        None
+    }
+
+    /// The event that has been due longest. What was lost or stopped goes before what went well,
+    /// and rejections go last.
+    pub fn pop(&mut self, now: Moment) -> Option<(Event, Occurrences)> {
+        let due = self.waiting.iter().filter(|(_, waiting)| waiting.not_before <= now);
+        let (event, _) = due.min_by_key(|(event, waiting)| {
+            (
+                event.is_rejection(),
+                event.reason == EventReason::ScaleDownCleared,
+                waiting.not_before,
+            )
+        })?;
+        let event = event.clone();
+        self.rejections -= usize::from(event.is_rejection());
+        self.waiting.remove_entry(&event)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn push(queue: &mut Queue, reason: EventReason, node: &str, not_before: u64) -> bool {
+        let occurrences = Occurrences {
+            count: 1,
+            first: Timestamp::UNIX_EPOCH,
+            last: Timestamp::UNIX_EPOCH,
+            not_before: Duration::from_secs(not_before),
+            failed_writes: 0,
+            clearance: None,
+            once: None,
+        };
+        queue.push(Event::new(reason, About::Node, node, "message"), occurrences).is_none()
+    }
+
+    #[test]
+    fn a_flood_of_rejections_neither_crowds_out_nor_delays_a_loss() {
+        let mut queue = Queue::default();
+        let kept =
+            (0..5000).filter(|n| push(&mut queue, EventReason::BindingRejected, &n.to_string(), 0));
+        assert_eq!(kept.count(), MAX_REJECTIONS);
+
+        assert!(push(&mut queue, EventReason::BindingRejected, "0", 0), "a repeat needs no room");
+        assert!(push(&mut queue, EventReason::PodLost, "a", 1));
+        assert_eq!(queue.pop(Duration::from_secs(1)).unwrap().0.reason, EventReason::PodLost);
+    }
+
+    #[test]
+    fn repeats_become_a_count_that_waits_for_its_time() {
+        let mut queue = Queue::default();
+        for _ in 0..10_000 {
+            assert!(push(&mut queue, EventReason::BindingRejected, "a", 5));
+        }
+        assert!(queue.pop(Duration::from_secs(4)).is_none());
+        assert_eq!(queue.pop(Duration::from_secs(5)).unwrap().1.count, 10_000);
+        assert!(queue.is_empty());
+    }
+
+    #[test]
+    fn other_events_are_bounded_too() {
+        let mut queue = Queue::default();
+        let kept = (0..6000).filter(|n| push(&mut queue, EventReason::PodLost, &n.to_string(), 0));
+        assert_eq!(kept.count(), MAX_OTHERS);
+    }
+}

@@ -1,0 +1,130 @@
+//! List, then watch. Unlike kube's watcher, every list has a deadline, a silent watch is noticed
+//! within seconds, and objects need not carry full metadata.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::core::Request;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::api::{ApiError, Outage, within};
+use crate::app::App;
+
+/// A page is held in memory whole, and a node is about 10 KB.
+pub const PAGE_SIZE: u32 = 250;
+/// The API server ends each watch on time. One that outlasts it by this much is dead.
+const OVERDUE: Duration = Duration::from_secs(2);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(2);
+
+/// What a watch keeps up to date.
+pub trait Store {
+    type Object: Clone + DeserializeOwned;
+
+    fn version(object: &Self::Object) -> &str;
+    /// A consistent list begins. It is newer than anything applied so far.
+    fn begin_list(&mut self);
+    fn apply(&mut self, object: Self::Object);
+    /// Whatever was not applied since the list began is gone.
+    fn end_list(&mut self);
+    fn delete(&mut self, object: Self::Object);
+}
+
+pub struct Watch<'a> {
+    pub app: &'a App,
+    pub resource: Request,
+    pub labels: Option<String>,
+    /// Completes "cannot …" in the log.
+    pub what: &'static str,
+}
+
+impl Watch<'_> {
+    pub async fn keep<S: Store>(self, mut store: S) -> Infallible {
+        let mut outage = Outage::of(self.what);
+        let mut version = None;
+        let mut retry = FIRST_RETRY;
+        loop {
+            let began = Instant::now();
+            let listing = version.is_none();
+            let result = if listing {
+                self.list(&mut store).await.map(|listed| version = Some(listed))
+            } else {
+                self.watch(&mut store, &mut version).await
+            };
+            match result {
+                Ok(()) if listing => outage.worked(),
+                Ok(()) => {
+                    outage.worked();
+                    retry = FIRST_RETRY;
+                    sleep_until(began + FIRST_RETRY).await;
+                }
+                Err(error) => {
+                    outage.failed(&error);
+                    sleep(retry.mul_f64(rand::random_range(0.5..1.0))).await;
+                    retry = (retry * 2).min(LONGEST_RETRY);
+                }
+            }
+        }
+    }
+
+    async fn list<S: Store>(&self, store: &mut S) -> Result<String, ApiError> {
+        let params = ListParams { label_selector: self.labels.clone(), ..ListParams::default() };
+        let lane = &self.app.cluster.upkeep;
+        store.begin_list();
+        let version =
+            lane.list(&self.resource, params.limit(PAGE_SIZE), |o| store.apply(o)).await?;
+        store.end_list();
+        Ok(version)
+    }
+
+    /// Clears `version` when the watch cannot be resumed from it.
+    async fn watch<S: Store>(
+        &self,
+        store: &mut S,
+        version: &mut Option<String>,
+    ) -> Result<(), ApiError> {
+        let seconds = (2 * self.app.settings.lease_duration.as_secs()).clamp(4, 60);
+        let params = WatchParams { label_selector: self.labels.clone(), ..WatchParams::default() };
+        let params = params.timeout(u32::try_from(seconds).map_err(ApiError::broken)?);
+        let request = self.resource.watch(&params, version.as_deref().unwrap_or_default());
+        let request = request.map_err(ApiError::broken)?;
+        let client = &self.app.cluster.upkeep.client;
+
+        within(Duration::from_secs(seconds) + OVERDUE, async {
+            let events = client.request_events::<S::Object>(request).await;
+            let mut events = pin!(events.map_err(ApiError::broken)?);
+            loop {
+                let status = match events.try_next().await {
+                    Ok(None) => return Ok(()),
+                    Ok(Some(WatchEvent::Added(object) | WatchEvent::Modified(object))) => {
+                        *version = Some(S::version(&object).to_owned());
+                        store.apply(object);
+                        continue;
+                    }
+                    Ok(Some(WatchEvent::Deleted(object))) => {
+                        *version = Some(S::version(&object).to_owned());
+                        store.delete(object);
+                        continue;
+                    }
+                    Ok(Some(WatchEvent::Bookmark(bookmark))) => {
+                        *version = Some(bookmark.metadata.resource_version);
+                        continue;
+                    }
+                    Ok(Some(WatchEvent::Error(status))) | Err(kube::Error::Api(status)) => status,
+                    Err(error) => return Err(ApiError::broken(error)),
+                };
+                // The version is too old for the API server, or newer than a restored etcd's.
+                if matches!(status.code, 410 | 504) {
+                    *version = None;
+                    return Ok(());
+                }
+                return Err(ApiError::Refused(status));
+            }
+        })
+        .await
+    }
+}

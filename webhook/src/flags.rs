@@ -1,0 +1,185 @@
+//! The server's settings. Each flag has a `LASTCALL_*` variable.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Parser, ValueEnum, value_parser};
+use kube::core::{Selector, SelectorExt};
+use lastcall_rules::history::Retention;
+use lastcall_rules::{Settings, TaintKeys, WorkloadRule, text};
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::selector;
+
+/// Keeps Kubernetes scale-downs from killing pods.
+///
+/// This is the webhook server, which the Helm chart runs. To ask for a verdict, use
+/// `kubectl lastcall`.
+#[derive(Clone, Debug, Parser)]
+#[command(name = "lastcall", version)]
+pub struct Flags {
+    /// lastcall's own namespace, which holds the members' Leases and the certificate
+    #[arg(long, env = "LASTCALL_NAMESPACE", value_parser = object_name)]
+    pub namespace: String,
+    /// This pod's name, shown as the holder of its Lease
+    #[arg(long, env = "LASTCALL_POD_NAME")]
+    pub pod_name: Option<String>,
+    /// The address of every listener [default: all addresses]
+    #[arg(long, env = "LASTCALL_BIND_ADDRESS")]
+    pub bind_address: Option<IpAddr>,
+    /// The port of the webhooks and the HTTP callback
+    #[arg(long, env = "LASTCALL_HTTPS_PORT", default_value_t = 10250)]
+    pub https_port: u16,
+    /// The port of /metrics, /healthz and /readyz
+    #[arg(long, env = "LASTCALL_METRICS_PORT", default_value_t = 8080)]
+    pub metrics_port: u16,
+
+    /// Whether the gates deny, or only record what they would have denied
+    #[arg(long, env = "LASTCALL_MODE", default_value = "enforce")]
+    pub mode: Mode,
+    /// A node label selector. Nodes outside it stay in audit mode
+    #[arg(long, env = "LASTCALL_ENFORCE_ON", default_value = "", value_parser = selector::parse)]
+    pub enforce_on: Selector,
+    /// The longest that the API server takes to store a write that it has admitted
+    #[arg(long, env = "LASTCALL_COMMIT_BOUND", default_value = "40s", value_parser = protocol_duration)]
+    pub commit_bound: Duration,
+    /// How long a member may allow placements after it last renewed its Lease
+    #[arg(long, env = "LASTCALL_LEASE_DURATION", default_value = "10s", value_parser = protocol_duration)]
+    pub lease_duration: Duration,
+    /// How long a taint closes a node before it counts as left behind
+    #[arg(long, env = "LASTCALL_MAX_TAINT_AGE", default_value = "15m", value_parser = positive_duration)]
+    pub max_taint_age: Duration,
+    /// Pods with a priority below this are not workload
+    #[arg(long, env = "LASTCALL_PRIORITY_CUTOFF", allow_negative_numbers = true,
+          default_value_t = WorkloadRule::default().priority_cutoff)]
+    pub priority_cutoff: i32,
+    /// Taints whose owner may terminate the node without looking again
+    #[arg(long, env = "LASTCALL_TERMINATING_TAINTS", value_parser = key_list,
+          default_value = TaintKeys::default().terminating.join(","))]
+    pub terminating_taints: KeyList,
+    /// Taints whose owner drains the pods that it finds
+    #[arg(long, env = "LASTCALL_DRAINING_TAINTS", value_parser = key_list,
+          default_value = TaintKeys::default().draining.join(","))]
+    pub draining_taints: KeyList,
+    /// Taints that close a node and are never refused
+    #[arg(long, env = "LASTCALL_INVOLUNTARY_TAINTS", value_parser = key_list,
+          default_value = TaintKeys::default().involuntary.join(","))]
+    pub involuntary_taints: KeyList,
+    /// Refuse a scale-down taint also when the verdict is Unknown
+    #[arg(long, env = "LASTCALL_TAINT_GATE_STRICT", default_value_t = false, action = ArgAction::Set)]
+    pub taint_gate_strict: bool,
+    /// For how long after its arrival an autoscaler may have missed a pod
+    #[arg(long, env = "LASTCALL_TAINT_GATE_WINDOW", default_value = "60s", value_parser = duration)]
+    pub taint_gate_window: Duration,
+    /// Where canaries are sent: a namespace that exists and is not exempt
+    #[arg(long, env = "LASTCALL_CANARY_NAMESPACE", default_value = "default", value_parser = object_name)]
+    pub canary_namespace: String,
+    /// How long to keep admitting after SIGTERM, while the Service moves traffic away
+    #[arg(long, env = "LASTCALL_DRAIN_DELAY", default_value = "5s", value_parser = duration)]
+    pub drain_delay: Duration,
+
+    /// How long ended clearances are kept
+    #[arg(long, env = "LASTCALL_HISTORY_MAX_AGE", default_value = "7d", value_parser = positive_duration)]
+    pub history_max_age: Duration,
+    /// How many ended clearances are kept
+    #[arg(long, env = "LASTCALL_HISTORY_MAX_COUNT", default_value_t = 1000)]
+    pub history_max_count: u32,
+    /// How many placements of the last commit bound fit in the ledger
+    #[arg(long, env = "LASTCALL_LEDGER_CAPACITY", default_value_t = 50_000, value_parser = value_parser!(u32).range(1..))]
+    pub ledger_capacity: u32,
+    /// How many clearances may wait for a verdict. More get Unknown at once
+    #[arg(long, env = "LASTCALL_MAX_PENDING_CLEARANCES", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+    pub max_pending_clearances: u32,
+
+    /// Require a client certificate from this CA (a PEM file) on the admission routes
+    #[arg(long, env = "LASTCALL_CLIENT_CA_FILE")]
+    pub client_ca_file: Option<PathBuf>,
+    /// Also require this common name in that certificate
+    #[arg(long, env = "LASTCALL_CLIENT_NAME", requires = "client_ca_file")]
+    pub client_name: Option<String>,
+    #[command(flatten)]
+    pub certificates: lastcall_certs::Options,
+
+    /// How log lines are written
+    #[arg(long, env = "LASTCALL_LOG_FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// error, warn, info, or debug, which also logs allowed placements
+    #[arg(long, env = "LASTCALL_LOG_LEVEL", default_value = "info")]
+    pub log_level: LevelFilter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    Enforce,
+    Audit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug)]
+pub struct KeyList(Vec<String>);
+
+impl Flags {
+    pub fn enforces(&self, node_labels: &std::collections::BTreeMap<String, String>) -> bool {
+        self.mode == Mode::Enforce && self.enforce_on.matches(node_labels)
+    }
+
+    pub fn settings(&self) -> Settings {
+        Settings {
+            workload: WorkloadRule { priority_cutoff: self.priority_cutoff },
+            taints: TaintKeys {
+                terminating: self.terminating_taints.0.clone(),
+                draining: self.draining_taints.0.clone(),
+                involuntary: self.involuntary_taints.0.clone(),
+            },
+            commit_bound: self.commit_bound,
+            lease_duration: self.lease_duration,
+            max_taint_age: self.max_taint_age,
+            ledger_capacity: self.ledger_capacity as usize,
+            enforces_unlabelled: self.enforces(&std::collections::BTreeMap::new()),
+        }
+    }
+
+    pub fn retention(&self) -> Retention {
+        Retention { max_age: self.history_max_age, max_count: self.history_max_count as usize }
+    }
+}
+
+fn object_name(name: &str) -> Result<String, &'static str> {
+    let name = text::is_object_name(name).then(|| name.to_owned());
+    name.ok_or("use lower-case letters, digits and hyphens")
+}
+
+fn key_list(list: &str) -> Result<KeyList, String> {
+    let keys = list.split(',').map(str::trim).filter(|key| !key.is_empty());
+    keys.map(selector::key).collect::<Result<_, _>>().map(KeyList)
+}
+
+fn duration_within(text: &str, least: &str, most: &str) -> Result<Duration, String> {
+    let parse = |text: &str| {
+        humantime::parse_duration(text).map_err(|error| format!("{error} (try 40s or 15m)"))
+    };
+    let duration = parse(text)?;
+    if (parse(least)?..=parse(most)?).contains(&duration) {
+        Ok(duration)
+    } else {
+        Err(format!("must be from {least} to {most}"))
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    duration_within(text, "0s", "24h")
+}
+
+fn positive_duration(text: &str) -> Result<Duration, String> {
+    duration_within(text, "1s", "3650d")
+}
+
+fn protocol_duration(text: &str) -> Result<Duration, String> {
+    duration_within(text, "1s", "1h")
+}

@@ -1,0 +1,4 @@
+//! Ways to ask for a clearance that need no Kubernetes client.
+
+mod auth;
+pub mod callback;

@@ -1,0 +1,203 @@
+//! Accepts connections, serves them, and lets go of them without dropping a request.
+
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{HeaderValue, Request, Version, header};
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use rustls::server::ResolvesServerCert;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::ServiceExt;
+
+use super::connections::{Connections, MAX_CONNECTIONS, MAX_PER_PEER, Slot};
+use super::tls::Tls;
+use super::{Cause, ClientAuth, Refusal, RefusalCounter, Stranger};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_HEADERS_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the 90 s for which the API server keeps an idle connection. If this side closed
+/// first, it could do so just as a review was sent, and that placement would fail.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_HEADER_BYTES: u16 = 32 << 10;
+const MAX_STREAMS: u32 = 100;
+
+/// The two steps of leaving.
+#[derive(Clone, Default)]
+pub struct Shutdown {
+    draining: Arc<AtomicBool>,
+    closing: CancellationToken,
+}
+
+impl Shutdown {
+    /// Keep answering, but ask each caller to use another connection next time.
+    pub fn drain(&self) {
+        self.draining.store(true, Relaxed);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Relaxed)
+    }
+
+    /// Take no more requests, and finish those under way.
+    pub fn close(&self) {
+        self.closing.cancel();
+    }
+
+    pub async fn closing(&self) {
+        self.closing.cancelled().await;
+    }
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    tls: Option<Tls>,
+}
+
+struct Server {
+    tls: Option<Tls>,
+    http: Builder<TokioExecutor>,
+    routes: Router,
+    shutdown: Shutdown,
+    refusals: RefusalCounter,
+}
+
+impl Listener {
+    /// With no address, listens on IPv4 and IPv6, or on IPv4 where the machine has nothing else.
+    pub fn bind(address: Option<IpAddr>, port: u16) -> std::io::Result<Self> {
+        let bind = |address: IpAddr| {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(SocketAddr::new(address, port))?;
+            socket.listen(1024)
+        };
+        let socket = match address {
+            Some(address) => bind(address),
+            None => {
+                bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))
+            }
+        };
+        Ok(Self { socket: socket?, tls: None })
+    }
+
+    pub fn with_tls(
+        self,
+        certificates: Arc<dyn ResolvesServerCert>,
+        client_auth: Option<ClientAuth>,
+    ) -> anyhow::Result<Self> {
+        Ok(Self { tls: Some(Tls::new(certificates, client_auth)?), ..self })
+    }
+
+    /// Returns once `shutdown` has closed and the last request is answered.
+    pub async fn serve(self, routes: Router, shutdown: Shutdown, refusals: RefusalCounter) {
+        let server = Arc::new(Server { tls: self.tls, http: http(), routes, shutdown, refusals });
+        let connections = Connections::default();
+        let tasks = TaskTracker::new();
+        while let Some(accepted) =
+            server.shutdown.closing.run_until_cancelled(self.socket.accept()).await
+        {
+            match accepted.map(|(stream, peer)| (stream, connections.enter(peer.ip()))) {
+                Ok((stream, Some(slot))) => {
+                    drop(tasks.spawn(Arc::clone(&server).greet(stream, slot)));
+                }
+                Ok((_, None)) => server.refusals.count(Cause::TooManyConnections),
+                // Out of file descriptors, most likely. Spinning would not free one.
+                Err(_) => sleep(Duration::from_millis(50)).await,
+            }
+        }
+        drop(self.socket);
+        tasks.close();
+        tasks.wait().await;
+    }
+}
+
+fn http() -> Builder<TokioExecutor> {
+    let mut http = Builder::new(TokioExecutor::new());
+    http.http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(MAX_HEADER_BYTES.into());
+    http.http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(IDLE_TIMEOUT)
+        .max_header_list_size(MAX_HEADER_BYTES.into())
+        .max_concurrent_streams(MAX_STREAMS);
+    http
+}
+
+impl Server {
+    async fn greet(self: Arc<Self>, stream: TcpStream, slot: Slot) {
+        let _ = stream.set_nodelay(true);
+        let Some(tls) = &self.tls else { return self.converse(stream, None, &slot).await };
+        match timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
+            Ok(Ok((stream, stranger))) => self.converse(stream, stranger, &slot).await,
+            Ok(Err(error)) => tracing::debug!(%error, "TLS handshake failed"),
+            Err(_) => tracing::debug!("TLS handshake timed out"),
+        }
+    }
+
+    async fn converse<Io>(self: &Arc<Self>, io: Io, stranger: Option<Stranger>, slot: &Slot)
+    where
+        Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let over_the_limit = slot.is_over_the_limit();
+        let used = AtomicBool::new(false);
+        let service = service_fn(|mut request: Request<Incoming>| {
+            used.store(true, Relaxed);
+            if let Some(stranger) = stranger {
+                request.extensions_mut().insert(stranger);
+            }
+            Arc::clone(self).answer(request, over_the_limit)
+        });
+        let mut connection = pin!(self.http.serve_connection(TokioIo::new(io), service));
+        let mut patience = FIRST_HEADERS_TIMEOUT;
+        loop {
+            tokio::select! {
+                _ = &mut connection => return,
+                () = self.shutdown.closing() => break,
+                () = sleep(patience) => match used.swap(false, Relaxed) {
+                    true if !over_the_limit => patience = IDLE_TIMEOUT,
+                    false if patience == IDLE_TIMEOUT => break,
+                    _ => return,
+                },
+            }
+        }
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        over_the_limit: bool,
+    ) -> Result<Response, Infallible> {
+        let is_http1 = request.version() < Version::HTTP_2;
+        let mut response = if over_the_limit {
+            let message = format!(
+                "too many connections: at most {MAX_CONNECTIONS}, and {MAX_PER_PEER} from one address"
+            );
+            Refusal::new(Cause::TooManyConnections, message).into_response()
+        } else {
+            self.routes.clone().oneshot(request).await?
+        };
+        if let Some(cause) = response.extensions().get::<Cause>() {
+            self.refusals.count(*cause);
+        }
+        if is_http1 && (over_the_limit || self.shutdown.is_draining()) {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(response)
+    }
+}
