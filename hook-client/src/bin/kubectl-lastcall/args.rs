@@ -110,7 +110,7 @@ Exit codes: 0 protecting, perhaps with warnings; 1 a check failed.")]
     Doctor(Doctor),
     /// Print a shell's completion script
     #[command(after_help = r#"Examples:
-  source <(kubectl-lastcall completion bash)
+  eval "$(kubectl-lastcall completion bash)"
   # For `kubectl lastcall`, through kubectl's own completion (1.26 and later):
   ln -s "$(command -v kubectl-lastcall)" ~/.local/bin/kubectl_complete-lastcall"#)]
     Completion { shell: clap_complete::Shell },

@@ -66,6 +66,11 @@ impl Installation {
         Ok(Self { now, namespace, configuration, deployment, leases })
     }
 
+    pub fn is_absent(&self) -> bool {
+        matches!((&self.configuration, &self.deployment), (Ok(None), Ok(None)))
+            && self.leases.as_ref().is_ok_and(Vec::is_empty)
+    }
+
     pub fn webhooks(&self) -> impl Iterator<Item = &ValidatingWebhook> {
         self.configuration.iter().flatten().flat_map(|found| found.webhooks.iter().flatten())
     }
@@ -151,11 +156,15 @@ impl Installation {
     }
 }
 
+pub fn lacks_crd(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(lastcall_client::Error::NotInstalled))
+}
+
 pub fn check_crd(clearances: &Result<Vec<NodeClearance>>) -> Finding {
     let check = Check("crd");
     match clearances {
         Ok(_) => check.ok("nodeclearances.lastcall.internal is served"),
-        Err(error) if error.is::<lastcall_client::Error>() => {
+        Err(error) if lacks_crd(error) => {
             check.failed("the cluster has no NodeClearance resource", REINSTALL)
         }
         Err(error) => check.unreadable(error),

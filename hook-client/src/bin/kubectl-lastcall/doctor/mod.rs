@@ -15,7 +15,7 @@ use lastcall_rules::text::is_object_name;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use self::finding::{Finding, Status};
+use self::finding::{Check, Finding, Status};
 use self::installation::Installation;
 use self::members::Members;
 use crate::args::{Doctor, Format};
@@ -36,20 +36,9 @@ struct Examination {
 pub async fn run(cluster: &Cluster, args: Doctor, format: Format) -> Result<Exit> {
     let Examination { installation, members, mut findings } = until_well(cluster, &args).await?;
 
-    if strict::is_strict(&installation) {
-        findings.push(strict::check(cluster, &installation).await);
+    if !installation.is_absent() {
+        findings.extend(survey(cluster, &installation, &members).await);
     }
-    let (nodes, clearances, events) = tokio::join!(
-        nodes::list(cluster, ListParams::default()),
-        audit::clearances(cluster),
-        audit::events(cluster, None),
-    );
-    let keys = settings_of(installation.leases.as_deref().unwrap_or_default()).taints;
-    findings.extend([
-        activity::closed_nodes(&nodes, &clearances.unwrap_or_default(), &members, &keys),
-        activity::stuck_taints(&members),
-        activity::denied_pods(&events, installation.now),
-    ]);
 
     let (healthy, summary) = conclude(&findings);
     match format {
@@ -99,11 +88,36 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
             canary_namespace.as_deref().unwrap_or("default")
         ),
     );
+    if installation.is_absent() && clearances.as_ref().is_err_and(installation::lacks_crd) {
+        let fix = "check --context, or install its chart with `helm install`";
+        let findings = vec![Check("crd").failed("lastcall is not installed in this cluster", fix)];
+        return Ok(Examination { installation, members, findings });
+    }
     let mut findings =
         vec![installation::check_crd(&clearances), installation.check_deployment(), rbac];
     findings.extend(members.check(&installation));
     findings.extend(path);
     Ok(Examination { installation, members, findings })
+}
+
+/// The checks that only inform. They read much more, so they run once.
+async fn survey(cluster: &Cluster, installation: &Installation, members: &Members) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if strict::is_strict(installation) {
+        findings.push(strict::check(cluster, installation).await);
+    }
+    let (nodes, clearances, events) = tokio::join!(
+        nodes::list(cluster, ListParams::default()),
+        audit::clearances(cluster),
+        audit::events(cluster, None),
+    );
+    let keys = settings_of(installation.leases.as_deref().unwrap_or_default()).taints;
+    findings.extend([
+        activity::closed_nodes(&nodes, &clearances.unwrap_or_default(), members, &keys),
+        activity::stuck_taints(members),
+        activity::denied_pods(&events, installation.now),
+    ]);
+    findings
 }
 
 fn conclude(findings: &[Finding]) -> (bool, String) {

@@ -194,6 +194,7 @@ impl Remover<'_> {
         if !matches!(read().await, Ok(Ok(None))) {
             return why.into();
         }
+        note(format!("{}: its Node is deleted; letting the command finish", node.metadata.name));
         while !matches!(read().await, Ok(Ok(Some(_)))) {
             sleep(GONE_NODE_POLL).await;
         }
