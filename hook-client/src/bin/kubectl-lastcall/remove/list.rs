@@ -6,7 +6,8 @@ use crate::exit::Usage;
 use crate::target::Target;
 
 pub const MAX_BYTES: usize = 8 << 20;
-/// First-column headings, in lower case and without punctuation.
+const DELIMITERS: [char; 3] = [',', ';', '\t'];
+/// Headings of the node column, in lower case and without punctuation.
 const HEADINGS: [&str; 7] =
     ["name", "names", "node", "nodes", "nodename", "hostname", "providerid"];
 /// What follows the name in `kubectl get nodes --no-headers`.
@@ -25,28 +26,63 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Listed>, Usage> {
     }
     let text = decode(bytes).replace("\r\n", "\n");
     let mut listed = Vec::new();
-    let mut is_table = false;
+    let mut layout = Layout::Plain;
     for (line, number) in text.split(['\n', '\r']).zip(1..) {
         let refuse = |why| Usage(format!("line {number}, \"{}\": {why}", plain(line.trim(), 80)));
-        let content = line.split('#').next().unwrap_or_default();
-        let cells = cells(content);
-        let Some((first, rest)) = cells.split_first() else { continue };
-        if is_heading(first) && (listed.is_empty() || is_table) {
-            // "Node name" is one heading, not two.
-            is_table |= !rest.is_empty() && !is_heading(&cells.concat());
+        if words(line).is_empty() {
             continue;
         }
-        if content.trim_start_matches([' ', '"']).starts_with([',', ';'])
-            || (is_table && content.starts_with('\t'))
+        // The rest of such a cell would otherwise be read as more nodes.
+        if line.matches('"').count() % 2 == 1 {
+            return Err(refuse("its quote is not closed on the same line"));
+        }
+        if let Some(headed) = Layout::headed_by(line)
+            && (headed == layout || (layout == Layout::Plain && listed.is_empty()))
         {
-            return Err(refuse("the first column must name the node"));
+            layout = headed;
+            continue;
         }
-        if !(is_table || rest.first().is_none_or(|second| STATUSES.contains(second))) {
-            return Err(refuse("write one node to a line, or a table whose first heading is NAME"));
-        }
-        listed.push(Listed { target: Target::parse(first).map_err(refuse)?, line: Some(number) });
+        let target = layout.node_in(line).and_then(Target::parse).map_err(refuse)?;
+        listed.push(Listed { target, line: Some(number) });
     }
     Ok(listed)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layout {
+    /// One node to a line.
+    Plain,
+    /// A table as kubectl prints it, with the node first.
+    Aligned,
+    /// A table as a spreadsheet saves it.
+    Delimited { delimiter: char, column: usize },
+}
+
+impl Layout {
+    /// The layout that `line` announces, if it is a header row.
+    fn headed_by(line: &str) -> Option<Self> {
+        let words = words(line);
+        match line.chars().find(|c| DELIMITERS.contains(c)) {
+            _ if is_heading(&words.concat()) => Some(Self::Plain),
+            Some(delimiter) => {
+                let column = cells(line, delimiter).position(is_heading)?;
+                Some(Self::Delimited { delimiter, column })
+            }
+            None => is_heading(words.first()?).then_some(Self::Aligned),
+        }
+    }
+
+    fn node_in(self, line: &str) -> Result<&str, &'static str> {
+        match (self, &words(line)[..]) {
+            (Self::Delimited { delimiter, column }, _) => cells(line, delimiter)
+                .nth(column)
+                .filter(|cell| !cell.is_empty())
+                .ok_or("its node column is empty"),
+            (Self::Aligned, [name, ..]) | (Self::Plain, [name]) => Ok(name),
+            (Self::Plain, [name, status, ..]) if STATUSES.contains(status) => Ok(name),
+            _ => Err("write one node to a line, or a table with a column headed NAME"),
+        }
+    }
 }
 
 /// Windows PowerShell redirects output as UTF-16.
@@ -65,15 +101,28 @@ fn decode(bytes: &[u8]) -> String {
     }
 }
 
-fn cells(line: &str) -> Vec<&str> {
-    line.split(|c: char| c.is_whitespace() || matches!(c, ',' | ';'))
-        .map(|cell| cell.trim_matches(['"', '\'', '\u{feff}', '\u{200b}']))
-        .filter(|cell| !cell.is_empty())
-        .collect()
+/// The words before any comment.
+fn words(line: &str) -> Vec<&str> {
+    let content = line.split('#').next().unwrap_or_default();
+    let words = content.split(|c: char| c.is_whitespace() || DELIMITERS.contains(&c));
+    words.map(unwrapped).filter(|word| !word.is_empty()).collect()
 }
 
-fn is_heading(cell: &str) -> bool {
-    HEADINGS.contains(&cell.to_ascii_lowercase().replace(['-', '_', ':'], "").as_str())
+fn cells(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
+    let mut quoted = false;
+    let ends_cell = move |c| {
+        quoted ^= c == '"';
+        c == delimiter && !quoted
+    };
+    line.split(ends_cell).map(unwrapped)
+}
+
+fn unwrapped(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || "\"'\u{feff}\u{200b}".contains(c))
+}
+
+fn is_heading(text: &str) -> bool {
+    HEADINGS.contains(&text.to_ascii_lowercase().replace([' ', '-', '_', ':'], "").as_str())
 }
 
 #[cfg(test)]
@@ -97,6 +146,8 @@ mod tests {
             "# old pool\na # rack 1\n\"b\",\n,,\n",
             "NAME  STATUS  AGE\na  Ready  5d\nNAME  STATUS  AGE\nb  NotReady  5d\n",
             "a  Ready,SchedulingDisabled  <none>\nb  NotReady  <none>\n",
+            "note,name\n\"old, slow\",a\n,b\n",
+            "name,role\na,node\nb,node\n",
             "Node name;Zone\na;west\nb;east\n",
         ] {
             assert_eq!(names(text).unwrap(), ["a", "b"], "{text:?}");
@@ -109,8 +160,9 @@ mod tests {
             ("a\n\nb c\n", "line 3, \"b c\": write one node to a line"),
             ("NAME\nb,c\n", "line 2, \"b,c\": write one node to a line"),
             ("Node name\nb,c\n", "line 2, \"b,c\": write one node to a line"),
-            ("zone,name\nwest,a\n", "line 1, \"zone,name\": write one node to a line"),
-            ("name,replacement\n,b\n", "line 2, \",b\": the first column"),
+            ("name,zone\na copy,west\n", "line 2, \"a copy,west\": that is not a node's name"),
+            ("name,note\na,\"keep\nb\"\n", "line 2, \"a,\"keep\": its quote is not closed"),
+            ("name,replacement\n,b\n", "line 2, \",b\": its node column is empty"),
             ("a\r\npod/b\x1b[2J\r\n", "line 2, \"pod/b?[2J\": that is not a node's name"),
         ] {
             let refusal = names(text).unwrap_err();
