@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use lastcall_client::internal::{MEMBER_ANNOTATION, MemberInfo};
+use lastcall_client::internal::MemberInfo;
 
 use super::finding::{Check, Finding};
 use super::installation::Installation;
@@ -13,8 +13,6 @@ pub const CHECK: Check = Check("members");
 pub struct Member {
     pub name: String,
     pub info: MemberInfo,
-    /// The certificate chain that it serves, as PEM.
-    pub certificate: Option<String>,
 }
 
 /// The members that are renewing their Leases, and the names of those that are not.
@@ -33,12 +31,8 @@ impl Members {
             let lasts = i64::from(spec.lease_duration_seconds.unwrap_or_default());
             let renewed =
                 spec.renew_time.is_some_and(|at| now.as_second() - at.0.as_second() <= lasts);
-            let certificate = lease.annotations().get(MEMBER_ANNOTATION).and_then(|text| {
-                let info: serde_json::Value = serde_json::from_str(text).ok()?;
-                Some(info["certificate"].as_str()?.to_owned())
-            });
             match MemberInfo::of(lease).filter(|_| renewed) {
-                Some(info) => members.live.push(Member { name, info, certificate }),
+                Some(info) => members.live.push(Member { name, info }),
                 None => members.silent.push(name),
             }
         }

@@ -72,7 +72,7 @@ fn trust(installation: &Installation, members: &Members, host: &str) -> Finding 
          unless cert-manager's CA injector or you do",
         installation.logs()
     );
-    let chains: Vec<_> = members.serving().filter_map(|m| m.certificate.as_deref()).collect();
+    let chains: Vec<_> = members.serving().filter_map(|m| m.info.certificate.as_deref()).collect();
     for webhook in installation.webhooks() {
         let name = &webhook.name;
         let bundle = webhook.client_config.ca_bundle.as_ref().map_or(&[][..], |bundle| &bundle.0);
