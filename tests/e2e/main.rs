@@ -3,3 +3,5 @@ mod chart;
 mod clearances;
 mod client;
 mod local_cluster;
+mod races;
+mod release;

@@ -30,6 +30,7 @@ mod https;
 mod machine;
 mod metrics;
 mod objects;
+pub mod races;
 mod release;
 mod stand_in;
 mod wait;
