@@ -2,6 +2,7 @@
 mod chart;
 mod clearances;
 mod client;
+mod go_client;
 mod local_cluster;
 mod races;
 mod release;
