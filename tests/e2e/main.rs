@@ -4,5 +4,6 @@ mod clearances;
 mod client;
 mod go_client;
 mod local_cluster;
+mod monitoring;
 mod races;
 mod release;

@@ -1,0 +1,81 @@
+# A plain Prometheus rule file. docs/runbook.md says what to do about each alert.
+groups:
+  - name: lastcall
+    rules:
+      - alert: LastcallNotProtecting
+        # Also true when no replica runs or none is scraped.
+        expr: absent(lastcall_protecting == 1)
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No lastcall replica is protecting, so a scale-down can kill pods.
+          description: Run `kubectl lastcall doctor`.
+
+      - alert: LastcallReplicaNotProtecting
+        expr: lastcall_protecting == 0 and on () count(lastcall_protecting == 1)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: One lastcall replica is not protecting, which can make verdicts Unknown.
+          description: Run `kubectl lastcall doctor`, and read the log of {{ $labels.instance }}.
+
+      - alert: LastcallPodsLost
+        expr: sum by (cleared) (increase(lastcall_pods_lost_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A node was removed with workload still on it.
+          description: Run `kubectl lastcall audit --since 1h` to see which pods.
+
+      - alert: LastcallPodDeniedForMinutes
+        expr: max(lastcall_longest_denial_seconds) > 300
+        labels:
+          severity: warning
+        annotations:
+          summary: A pod has been denied a closed node for over five minutes.
+          description: Run `kubectl lastcall doctor` to see the pod and the node.
+
+      - alert: LastcallNodeRefusedRepeatedly
+        expr: max(lastcall_longest_refusal_run) >= 5
+        labels:
+          severity: warning
+        annotations:
+          summary: The scale-down of one node was aborted at least five times in a row.
+          description: Run `kubectl lastcall audit --since 1h` to see which pods stop it.
+
+      - alert: LastcallVerdictsUnknown
+        expr: sum(increase(lastcall_verdicts_total{verdict="Unknown"}[15m])) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: lastcall keeps answering Unknown, so scale-downs are unchecked or held up.
+          description: Run `kubectl get nodeclearances` to see the reason.
+
+      - alert: LastcallStuckTaint
+        expr: max(lastcall_stuck_taints) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A scale-down taint has outlived maxTaintAge and no longer closes its node.
+          description: Run `kubectl lastcall doctor` to see the node.
+
+      - alert: LastcallCertificateExpiring
+        expr: min(lastcall_certificate_expiry_timestamp_seconds) - time() < 7 * 24 * 3600
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: lastcall's serving certificate expires within a week.
+          description: Read the replicas' logs to see why it is not renewed.
+
+      - alert: LastcallCertificateRejected
+        expr: max(lastcall_certificate_rejected) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: lastcall's Secret holds no usable certificate, so a new replica cannot start.
+          description: Run `kubectl lastcall doctor` to see what is wrong with it.
