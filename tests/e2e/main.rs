@@ -1,4 +1,5 @@
 //! End-to-end tests on the local cluster. They are one program, so that they can share clusters.
+mod certificates;
 mod chart;
 mod clearances;
 mod client;

@@ -1,0 +1,136 @@
+//! Serving certificates, in each mode.
+
+mod external;
+mod self_managed;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::api::{Patch, PatchParams, PostParams};
+use lastcall_tests::{
+    CLUSTER_AUTOSCALER_TAINT, Cluster, Endpoint, RELEASE, Replica, from_json, until,
+};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+use serde_json::{Value, json};
+use time::{Duration, OffsetDateTime};
+
+const SECRET: &str = "lastcall-tls";
+
+type Data = BTreeMap<String, ByteString>;
+
+/// A CA that is not lastcall's.
+struct Ca(CertifiedIssuer<'static, KeyPair>);
+
+impl Ca {
+    fn new() -> Self {
+        let mut params = valid_for(Vec::new(), 1000);
+        params.distinguished_name.push(DnType::CommonName, lastcall_tests::unique("ca"));
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    fn issue(&self) -> Data {
+        self.issue_for(vec![Endpoint::server_name()], 80)
+    }
+
+    fn issue_for(&self, names: Vec<String>, days_left: i64) -> Data {
+        let key = KeyPair::generate().unwrap();
+        let certificate = valid_for(names, days_left).signed_by(&key, &self.0).unwrap();
+        let pems = [certificate.pem(), key.serialize_pem(), self.0.pem()];
+        let keys = ["tls.crt", "tls.key", "ca.crt"].map(String::from);
+        keys.into_iter().zip(pems.map(|pem| ByteString(pem.into()))).collect()
+    }
+}
+
+fn valid_for(names: Vec<String>, days_left: i64) -> CertificateParams {
+    let mut params = CertificateParams::new(names).unwrap();
+    params.not_before = OffsetDateTime::now_utc() - Duration::days(10);
+    params.not_after = OffsetDateTime::now_utc() + Duration::days(days_left);
+    params
+}
+
+fn certificates_in(pem: &ByteString) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(&pem.0).collect::<Result<_, _>>().unwrap()
+}
+
+async fn stored(cluster: &Cluster) -> Option<Data> {
+    cluster.release_api::<Secret>().get_opt(SECRET).await.unwrap()?.data
+}
+
+async fn create_secret(cluster: &Cluster, data: &Data) {
+    let secret = json!({"metadata": {"name": SECRET}, "type": "kubernetes.io/tls", "data": data});
+    cluster
+        .release_api::<Secret>()
+        .create(&PostParams::default(), &from_json(secret))
+        .await
+        .unwrap();
+}
+
+async fn change_secret(cluster: &Cluster, data: Value) {
+    let patch = Patch::Merge(json!({"data": data}));
+    cluster.release_api::<Secret>().patch(SECRET, &PatchParams::default(), &patch).await.unwrap();
+}
+
+/// Each webhook's CA bundle.
+async fn bundles(client: kube::Client) -> Vec<ByteString> {
+    let configuration = Api::<ValidatingWebhookConfiguration>::all(client).get(RELEASE).await;
+    let webhooks = configuration.unwrap().webhooks.unwrap().into_iter();
+    webhooks.map(|webhook| webhook.client_config.ca_bundle.unwrap_or_default()).collect()
+}
+
+async fn set_bundles(cluster: &Cluster, bundle: Option<&ByteString>) {
+    let api = Api::<ValidatingWebhookConfiguration>::all(cluster.client());
+    let webhooks = api.get(RELEASE).await.unwrap().webhooks.unwrap().into_iter();
+    let webhooks: Vec<_> = webhooks
+        .map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": bundle}}))
+        .collect();
+    let patch = Patch::Strategic(json!({"webhooks": webhooks}));
+    api.patch(RELEASE, &PatchParams::default(), &patch).await.unwrap();
+}
+
+/// What a replica presents in a new handshake with a client that trusts this bundle.
+async fn served(replica: &Replica, bundle: &ByteString) -> anyhow::Result<CertificateDer<'static>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates_in(bundle));
+    #[allow(deprecated, reason = "loopback needs no post-quantum key exchange")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let tls = tls.with_root_certificates(roots).with_no_client_auth();
+    let stream = Endpoint { address: replica.address("https"), tls }.connect().await?;
+    Ok(stream.get_ref().1.peer_certificates().unwrap()[0].clone())
+}
+
+async fn all_serve(cluster: &Cluster, data: &Data) -> bool {
+    let expected = certificates_in(&data["tls.crt"]).into_iter().next();
+    let mut all = true;
+    for replica in cluster.replicas() {
+        all &= served(&replica, &data["ca.crt"]).await.ok() == expected;
+    }
+    all
+}
+
+/// Waits until the API server, over a new connection, gets a denial from lastcall.
+async fn until_guarded(cluster: &Cluster) {
+    let node = cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create().await;
+    let pod = cluster.pod().create().await;
+    let denied = || async {
+        let answer = cluster.bind_dry_run(&pod, &node).await;
+        answer.is_err_and(|error| error.to_string().contains("is being removed"))
+    };
+    cluster.make_service_unreachable();
+    until("the old connections are gone", || async { !denied().await }).await;
+    cluster.restore_service();
+    until("lastcall denies a binding", denied).await;
+}
+
+fn times_logged(cluster: &Cluster, message: &str) -> usize {
+    cluster.replicas().iter().map(|replica| replica.logs().matches(message).count()).sum()
+}
