@@ -4,6 +4,7 @@ mod chart;
 mod clearances;
 mod client;
 mod go_client;
+mod image;
 mod local_cluster;
 mod monitoring;
 mod races;
