@@ -3,7 +3,7 @@
 use lastcall_tests::{CLUSTER_AUTOSCALER_TAINT, Cluster, Named, refusal, run, until};
 use serde_json::json;
 
-use super::{Background, assert_exit, standing_clearances};
+use super::{Background, assert_exit};
 
 #[tokio::test]
 async fn a_caller_clears_a_node_and_releases_it() {
@@ -94,28 +94,6 @@ async fn a_wait_that_runs_out_aborts_and_names_the_pod() {
 
     assert_exit(&output, 3, &["Abort (PodsPresent)", pod.name()]);
     assert!(!output.stderr.contains("not waiting"), "{output:?}");
-}
-
-#[tokio::test]
-async fn wait_goes_on_when_a_placement_is_in_flight() {
-    let cluster = Cluster::shared().await;
-    let node = cluster.add_node().await;
-    let pod = cluster.pod().create().await;
-    cluster.cordon(&node).await;
-    let hold = cluster.hold_placements_on(&node).await;
-    let waiting = async {
-        hold.arrived().await;
-        let run = Background::lastcall(&cluster, &["clear", node.name(), "--wait=5m"]);
-        run.says("still waiting").await;
-        hold.deny();
-        run
-    };
-    let (_, run) = tokio::join!(cluster.bind(&pod, &node), waiting);
-
-    cluster.delete_pod(&pod).await;
-
-    assert_exit(&run.finish().await, 0, &["Safe"]);
-    assert_eq!(standing_clearances(&cluster, &node).await, 1);
 }
 
 #[tokio::test]

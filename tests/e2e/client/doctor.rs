@@ -6,7 +6,7 @@ use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::Api;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use lastcall_tests::{
-    CLUSTER_AUTOSCALER_TAINT, Cluster, Named, PATIENCE, RELEASE, User, refusal, run, until,
+    CLUSTER_AUTOSCALER_TAINT, Cluster, Named, RELEASE, User, eventually, refusal, run, until,
 };
 use serde_json::{Value, json};
 
@@ -43,15 +43,13 @@ impl Patient {
         for replica in self.cluster.replicas() {
             until("it stops protecting", || async { !replica.is_protecting().await }).await;
         }
-        let began = std::time::Instant::now();
-        loop {
+        let output = eventually(&format!("{check} fails with {cause:?}"), || async {
             let output = self.doctor(&["-o", "json"]).await;
-            if findings(&output.json(), check, "failed").contains(cause) {
-                assert_exit(&output, 1, &[r#""healthy": false"#]);
-                return output.json();
-            }
-            assert!(began.elapsed() < PATIENCE, "{check} never said {cause:?}: {}", output.stdout);
-        }
+            findings(&output.json(), check, "failed").contains(cause).then_some(output)
+        })
+        .await;
+        assert_exit(&output, 1, &[r#""healthy": false"#]);
+        output.json()
     }
 
     fn configurations(&self) -> Api<ValidatingWebhookConfiguration> {
@@ -61,8 +59,10 @@ impl Patient {
 
 #[tokio::test]
 async fn doctor_and_the_metric_show_each_way_of_breaking_the_installation() {
-    let cluster = Cluster::builder().cold().start().await;
+    let cluster = Cluster::builder().values(json!({"maxTaintAge": "8s"})).cold().start().await;
     let patient = &Patient { auditor: cluster.user_with_role("lastcall-auditor").await, cluster };
+
+    let stuck = patient.cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create().await;
 
     patient.is_well().await;
     the_webhook_configuration_is_deleted(patient).await;
@@ -73,6 +73,11 @@ async fn doctor_and_the_metric_show_each_way_of_breaking_the_installation() {
     patient.is_well().await;
     the_rbac_is_removed(patient).await;
     patient.is_well().await;
+    until("doctor warns of the stuck taint", || async {
+        let report = patient.doctor(&["-o", "json"]).await.json();
+        findings(&report, "stuck-taints", "warning").contains(stuck.name())
+    })
+    .await;
     there_is_no_replica(patient).await;
 }
 
@@ -184,9 +189,12 @@ async fn doctor_lists_closed_nodes_and_denied_pods_and_exposed_network_pods() {
 }
 
 #[tokio::test]
-async fn doctor_does_not_vouch_for_what_it_may_not_read() {
+async fn doctor_does_not_vouch_for_what_it_cannot_see() {
     let cluster = Cluster::shared().await;
     let patient = Patient { auditor: cluster.user(json!([])).await, cluster };
 
+    let elsewhere = patient.cluster.lastcall(&["doctor", "-n", "default"]).await;
+
+    assert_exit(&elsewhere, 1, &["not installed in namespace default"]);
     assert_exit(&patient.doctor(&[]).await, 1, &["skipped  canary", "Cannot tell"]);
 }

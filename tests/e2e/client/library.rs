@@ -16,6 +16,8 @@ use super::{Background, assert_exit};
 /// A 1 s timeout, the second that the client allows itself, and room for a loaded machine.
 const IN_TIME: Duration = Duration::from_secs(4);
 
+const ENDED_AT: &str = "2030-01-01T00:00:00Z";
+
 /// The resource is there, but no replica: the test writes whatever verdict there is.
 async fn cluster_without_replicas() -> Cluster {
     let cluster = Cluster::builder().unguarded().start().await;
@@ -51,7 +53,8 @@ async fn pending(cluster: &Cluster) -> (Node, String, JoinHandle<Result<Outcome,
 }
 
 async fn pending_name(cluster: &Cluster, node: &Node) -> String {
-    let stored = || async { cluster.clearances_of(node).await.pop() };
+    let stored =
+        || async { cluster.clearances_of(node).await.into_iter().find(NodeClearance::stands) };
     eventually("the clearance is stored", stored).await.name().to_owned()
 }
 
@@ -82,6 +85,7 @@ async fn without_replicas_or_an_api_server_the_answer_is_in_time_and_never_safe(
         a_caller_that_may_not_watch_is_told_so(cluster),
         remove_skips_a_node_without_a_verdict(cluster),
         an_interrupt_releases_a_pending_clearance(cluster),
+        wait_asks_again_after_a_placement_in_flight(cluster),
     );
     the_wait_survives_a_restart_of_the_api_server(cluster).await;
     a_hanging_or_dead_api_server_is_not_waited_for(cluster).await;
@@ -105,7 +109,7 @@ async fn a_caller_that_goes_away_leaves_nothing(cluster: &Cluster) {
 
 async fn a_clearance_that_is_over_is_not_safe(cluster: &Cluster) {
     let (_, name, asking) = pending(cluster).await;
-    answer(cluster, &name, json!({"verdict": "Safe", "endedAt": "2030-01-01T00:00:00Z"})).await;
+    answer(cluster, &name, json!({"verdict": "Safe", "endedAt": ENDED_AT})).await;
     assert_unknown(asking.await.unwrap(), Reason::Ended);
 
     let (_, name, asking) = pending(cluster).await;
@@ -150,10 +154,23 @@ async fn an_interrupt_releases_a_pending_clearance(cluster: &Cluster) {
     }
 }
 
+async fn wait_asks_again_after_a_placement_in_flight(cluster: &Cluster) {
+    let node = cluster.add_node().await;
+    cluster.cordon(&node).await;
+    let run = Background::lastcall(cluster, &["clear", node.name(), "--wait=5m", "--timeout=5m"]);
+
+    let in_flight = json!({"verdict": "Abort", "reason": "PlacementInFlight", "endedAt": ENDED_AT});
+    answer(cluster, &pending_name(cluster, &node).await, in_flight).await;
+    answer(cluster, &pending_name(cluster, &node).await, json!({"verdict": "Safe"})).await;
+
+    assert_exit(&run.finish().await, 0, &["still waiting", "Safe"]);
+    assert_eq!(cluster.clearances_of(&node).await.len(), 2);
+}
+
 async fn the_wait_survives_a_restart_of_the_api_server(cluster: &Cluster) {
     let node = cluster.add_node().await;
     let run = Background::lastcall(cluster, &["clear", node.name(), "--timeout=5m"]);
-    run.says("waiting for").await;
+    run.says("waiting for lastcall's replicas").await;
     let name = pending_name(cluster, &node).await;
 
     cluster.restart_api_server(0).await;

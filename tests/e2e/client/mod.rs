@@ -68,7 +68,3 @@ fn assert_exit(output: &Output, code: i32, texts: &[&str]) {
         assert!(all.contains(text), "no {text:?} in:\n{all}");
     }
 }
-
-async fn standing_clearances(cluster: &Cluster, node: &k8s_openapi::api::core::v1::Node) -> usize {
-    cluster.clearances_of(node).await.iter().filter(|clearance| clearance.stands()).count()
-}

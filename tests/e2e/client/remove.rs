@@ -3,10 +3,11 @@
 use std::fs::File;
 
 use k8s_openapi::api::core::v1::Node;
+use lastcall_client::NodeClearance;
 use lastcall_tests::{Cluster, Named, Output, refusal, run};
 use nix::sys::signal::Signal;
 
-use super::{Background, assert_exit, standing_clearances};
+use super::{Background, assert_exit};
 
 const PRINT_NODE: [&str; 4] = ["--", "sh", "-c", "echo terminated $LASTCALL_NODE"];
 /// Its child ignores SIGTERM, and ends by itself only once the file `$0` is gone.
@@ -29,7 +30,7 @@ fn terminated(output: &Output) -> Vec<&str> {
 
 async fn assert_open(cluster: &Cluster, node: &Node) {
     assert!(!cluster.is_cordoned(node).await, "{} is cordoned", node.name());
-    assert_eq!(standing_clearances(cluster, node).await, 0);
+    assert!(!cluster.clearances_of(node).await.iter().any(NodeClearance::stands));
 }
 
 async fn assert_closed(cluster: &Cluster, node: &Node) {
@@ -174,7 +175,7 @@ async fn the_command_is_stopped_when_its_clearance_ends() {
     let (after_uncordon, after_release, after_ttl) = tokio::join!(
         stopped_by(cluster, uncordoned, "10m", async |_| cluster.uncordon(uncordoned).await),
         stopped_by(cluster, released, "10m", release),
-        stopped_by(cluster, expired, "15s", async |_| {}),
+        stopped_by(cluster, expired, "20s", async |_| {}),
     );
 
     assert_exit(&after_uncordon, 1, &["the clearance ended, so"]);

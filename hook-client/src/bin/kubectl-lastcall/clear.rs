@@ -1,5 +1,6 @@
 //! `clear` and `release`.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -8,7 +9,7 @@ use lastcall_client::{NodeClearance, NodeClearanceSpec, Outcome, PodState, Reaso
 use lastcall_rules::WorkloadRule;
 use lastcall_rules::text::plain;
 use serde_json::json;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::args::{self, Format, Terms};
 use crate::cluster::Cluster;
@@ -19,6 +20,7 @@ use crate::target::Target;
 use crate::{nodes, workload};
 
 const MAX_REQUESTER_BYTES: usize = 256;
+const PROGRESS_EVERY: Duration = Duration::from_millis(300);
 /// The watch cannot show a placement in flight, so after such an Abort only time can help.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -127,13 +129,22 @@ async fn ask_once(
 ) -> Result<Answer> {
     interrupt.check().await?;
     let expires = Instant::now() + seconds(spec.ttl_seconds);
-    let mut progress = Progress::default();
-    let show = |clearance: &NodeClearance| {
-        if clearance.verdict().is_none() {
-            progress.show(format!("{}: {}", clearance.spec.node_name, waiting_for(clearance)));
+    let node = spec.node_name.clone();
+    let awaited = RefCell::new("waiting for the API server".to_owned());
+    let keep_up = |clearance: &NodeClearance| drop(awaited.replace(waiting_for(clearance)));
+    // On a timer, so that the usual quick verdict comes without a word.
+    let show = async {
+        let mut progress = Progress::default();
+        loop {
+            sleep(PROGRESS_EVERY).await;
+            progress.show(format!("{node}: {}", awaited.borrow()));
         }
     };
-    match cluster.lastcall.clear_until(spec, show, interrupt.arrived()).await {
+    let result = tokio::select! {
+        result = cluster.lastcall.clear_until(spec, keep_up, interrupt.arrived()) => result,
+        never = show => never,
+    };
+    match result {
         Ok(outcome) => Ok(Answer { outcome, expires }),
         Err(lastcall_client::Error::Cancelled) => bail!(Interrupted),
         Err(error @ lastcall_client::Error::Create(_)) => Err(error).context(cluster.url.clone()),
@@ -146,12 +157,9 @@ fn waiting_for(clearance: &NodeClearance) -> String {
     if acks.is_empty() {
         "waiting for lastcall's replicas to close the node".into()
     } else if acks.iter().any(|ack| ack.warm) {
-        format!(
-            "closed by {}; waiting for the rest and the verdict",
-            counted(acks.len(), "replica")
-        )
+        format!("closed by {}; waiting for any others", counted(acks.len(), "replica"))
     } else {
-        "waiting for lastcall to warm up after its start".into()
+        "waiting for lastcall to warm up".into()
     }
 }
 

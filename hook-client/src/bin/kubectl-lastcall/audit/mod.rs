@@ -128,11 +128,17 @@ fn row(entry: &Entry) -> [String; 5] {
         if entry.count > 1 { format!("{what} (x{})", entry.count) } else { what.into() },
         entry.node.clone(),
         if entry.pods.is_empty() { "-".into() } else { some_of(&entry.pods, entry.pod_count) },
-        match &entry.requester {
-            Some(requester) => format!("asked by {requester}: {}", entry.message),
-            None => entry.message.clone(),
-        },
+        detail(entry),
     ]
+}
+
+/// A verdict's message mostly repeats the other columns, so its reason stands in for it.
+fn detail(entry: &Entry) -> String {
+    let why = entry.reason.map_or_else(|| entry.message.clone(), |reason| reason.to_string());
+    match &entry.requester {
+        Some(requester) => format!("{why}, asked by {requester}"),
+        None => why,
+    }
 }
 
 fn print_totals(totals: &Totals) {

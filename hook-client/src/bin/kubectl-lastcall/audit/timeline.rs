@@ -1,17 +1,21 @@
 //! Merges events and clearances into one timeline. No I/O.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
 use lastcall_client::internal::{
     EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_NODE_ANNOTATION,
 };
-use lastcall_client::{NodeClearance, Verdict};
+use lastcall_client::{NodeClearance, Reason, Verdict};
 use serde::{Deserialize, Serialize};
 
 use crate::args::Audit;
+
+/// A clearance is usually created at most this long before its verdict's event.
+const TIME_TO_VERDICT: SignedDuration = SignedDuration::from_secs(60);
 
 /// Named as the event reasons are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -41,6 +45,8 @@ pub struct Entry {
     pub clearance: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requester: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
     pub message: String,
 }
 
@@ -75,6 +81,7 @@ impl Entry {
             pods: pod.into_iter().collect(),
             clearance: annotation(EVENT_CLEARANCE_ANNOTATION),
             requester: None,
+            reason: None,
             message: event.message.clone().unwrap_or_default(),
         })
     }
@@ -97,13 +104,9 @@ impl Entry {
             pod_count: status.pod_count.and_then(|count| count.try_into().ok()).unwrap_or(0),
             clearance: Some(clearance.name_any()),
             requester: clearance.spec.requester.clone(),
+            reason: status.reason,
             message: status.message.clone().unwrap_or_default(),
         })
-    }
-
-    fn is_verdict(&self) -> bool {
-        use Kind::{ScaleDownAborted, ScaleDownCleared, ScaleDownUnverified};
-        matches!(self.kind, ScaleDownAborted | ScaleDownCleared | ScaleDownUnverified)
     }
 
     fn matches(&self, filter: &Audit) -> bool {
@@ -118,11 +121,34 @@ impl Entry {
 
 /// Oldest first. A verdict that has both a clearance and an event is told once, by the clearance.
 pub fn merge(events: &[Event], clearances: &[NodeClearance], filter: &Audit) -> Vec<Entry> {
-    let mut entries: Vec<_> = clearances.iter().filter_map(Entry::of_clearance).collect();
-    let told: HashSet<_> = entries.iter().map(|entry| entry.clearance.clone()).collect();
-    let is_news = |entry: &Entry| !(entry.is_verdict() && told.contains(&entry.clearance));
-    entries.extend(events.iter().filter_map(Entry::of_event).filter(is_news));
-    entries.retain(|entry| entry.matches(filter));
+    let mut verdicts: Vec<_> = clearances.iter().filter_map(Entry::of_clearance).collect();
+    verdicts.sort_by_key(|verdict| Reverse(verdict.time));
+    let mut unmatched = BTreeMap::<_, Vec<&Entry>>::new();
+    for verdict in &verdicts {
+        unmatched.entry((verdict.node.clone(), verdict.kind)).or_default().push(verdict);
+    }
+
+    let mut events: Vec<_> = events.iter().collect();
+    events.sort_by_key(|event| &event.last_timestamp);
+    let mut entries = Vec::new();
+    for event in events {
+        let Some(mut entry) = Entry::of_event(event) else { continue };
+        // An event counts a series of verdicts but names only the last one's clearance, and any of
+        // them may have been released or pruned. Keep just the ones that no clearance tells of.
+        let first = event.first_timestamp.as_ref().map_or(entry.time, |first| first.0);
+        if let Some(verdicts) = unmatched.get_mut(&(entry.node.clone(), entry.kind)) {
+            verdicts.retain(|verdict| {
+                let during = verdict.time <= entry.time
+                    && first.duration_since(verdict.time) <= TIME_TO_VERDICT;
+                let counted = entry.count > 0 && (during || verdict.clearance == entry.clearance);
+                entry.count -= usize::from(counted);
+                !counted
+            });
+        }
+        entries.push(entry);
+    }
+    entries.extend(verdicts);
+    entries.retain(|entry| entry.count > 0 && entry.matches(filter));
     entries.sort_by_key(|entry| (entry.time, entry.kind));
     entries
 }
@@ -173,13 +199,20 @@ mod tests {
             event("ScaleDownCleared", 1, &node, &json!({EVENT_CLEARANCE_ANNOTATION: "released"})),
             event("FromALaterRelease", 1, &node, &json!({})),
         ];
-        let clearance = from_value(json!({
-            "metadata": {"name": "kept", "creationTimestamp": "2030-01-01T00:02:00Z"},
-            "spec": {"nodeName": "a"},
-            "status": {"verdict": "Abort", "podCount": 1,
-                "pods": [{"namespace": "shop", "name": "web", "state": "Bound"}]},
-        }));
-        merge(&events, &[clearance.unwrap()], filter)
+        let clearance = |name: &str, status: Value| {
+            let metadata = json!({"name": name, "creationTimestamp": "2030-01-01T00:01:00Z"});
+            from_value(json!({"metadata": metadata, "spec": {"nodeName": "a"}, "status": status}))
+                .unwrap()
+        };
+        let web = json!({"namespace": "shop", "name": "web", "state": "Bound"});
+        let abort = || json!({"verdict": "Abort", "podCount": 1, "pods": [web]});
+        let clearances = [
+            clearance("first", abort()),
+            clearance("second", abort()),
+            clearance("kept", abort()),
+            clearance("standing", json!({"verdict": "Safe"})),
+        ];
+        merge(&events, &clearances, filter)
     }
 
     const ALL: Audit = Audit { since: None, node: None, namespace: None };
@@ -188,7 +221,7 @@ mod tests {
     fn a_verdict_counts_once_and_audit_mode_counts_apart() {
         let expected = Totals {
             placements_would_be_rejected: 3,
-            scale_downs_aborted: 1,
+            scale_downs_aborted: 3,
             scale_downs_cleared: 3,
             ..Totals::default()
         };
@@ -198,15 +231,16 @@ mod tests {
     #[test]
     fn filters_apply_to_both_sources() {
         use Kind::{BindingRejected, ScaleDownAborted, ScaleDownCleared};
-        let since = "2030-01-01T00:02:00.5Z".parse().ok();
+        let since = "2030-01-01T00:03:00.5Z".parse().ok();
         let cases: [(Audit, &[Kind]); 4] = [
-            (ALL, &[ScaleDownCleared, ScaleDownAborted, BindingRejected]),
-            (Audit { since, ..ALL }, &[ScaleDownAborted, BindingRejected]),
+            (ALL, &[ScaleDownAborted, ScaleDownCleared, BindingRejected]),
+            (Audit { since, ..ALL }, &[BindingRejected]),
             (Audit { node: Some("b".into()), ..ALL }, &[BindingRejected]),
             (Audit { namespace: Some("shop".into()), ..ALL }, &[ScaleDownAborted]),
         ];
         for (filter, expected) in cases {
-            let kinds: Vec<_> = timeline(&filter).iter().map(|entry| entry.kind).collect();
+            let mut kinds: Vec<_> = timeline(&filter).iter().map(|entry| entry.kind).collect();
+            kinds.dedup();
             assert_eq!(kinds, expected);
         }
     }

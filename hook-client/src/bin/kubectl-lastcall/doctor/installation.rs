@@ -156,15 +156,13 @@ impl Installation {
     }
 }
 
-pub fn lacks_crd(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(lastcall_client::Error::NotInstalled))
-}
-
 pub fn check_crd(clearances: &Result<Vec<NodeClearance>>) -> Finding {
     let check = Check("crd");
     match clearances {
         Ok(_) => check.ok("nodeclearances.lastcall.internal is served"),
-        Err(error) if lacks_crd(error) => {
+        Err(error)
+            if matches!(error.downcast_ref(), Some(lastcall_client::Error::NotInstalled)) =>
+        {
             check.failed("the cluster has no NodeClearance resource", REINSTALL)
         }
         Err(error) => check.unreadable(error),

@@ -77,6 +77,14 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
     let installation = Installation::find(cluster, namespace).await?;
     let leases = installation.leases.as_deref().unwrap_or_default();
     let members = Members::of(leases, installation.now);
+    if installation.is_absent() {
+        let place = namespace.map_or("this cluster".into(), |name| format!("namespace {name}"));
+        let findings = vec![Check("deployment").failed(
+            format!("lastcall is not installed in {place}"),
+            "check --namespace and --context, or install its chart with `helm install`",
+        )];
+        return Ok(Examination { installation, members, findings });
+    }
     let canary_namespace = Some(settings_of(leases).canary_namespace).filter(|n| is_object_name(n));
     let (clearances, rbac, path) = tokio::join!(
         audit::clearances(cluster),
@@ -88,11 +96,6 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
             canary_namespace.as_deref().unwrap_or("default")
         ),
     );
-    if installation.is_absent() && clearances.as_ref().is_err_and(installation::lacks_crd) {
-        let fix = "check --context, or install its chart with `helm install`";
-        let findings = vec![Check("crd").failed("lastcall is not installed in this cluster", fix)];
-        return Ok(Examination { installation, members, findings });
-    }
     let mut findings =
         vec![installation::check_crd(&clearances), installation.check_deployment(), rbac];
     findings.extend(members.check(&installation));
