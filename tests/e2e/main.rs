@@ -5,6 +5,7 @@ mod clearances;
 mod client;
 mod go_client;
 mod image;
+mod grpc_proxy;
 mod local_cluster;
 mod monitoring;
 mod races;

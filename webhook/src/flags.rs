@@ -100,6 +100,8 @@ pub struct Flags {
     pub client_name: Option<String>,
     #[command(flatten)]
     pub certificates: lastcall_certs::Options,
+    #[command(flatten)]
+    pub grpc: crate::hooks::grpc::Options,
 
     /// How log lines are written
     #[arg(long, env = "LASTCALL_LOG_FORMAT", default_value = "text")]

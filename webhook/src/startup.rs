@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::Parser;
+use futures::future::join_all;
 use lastcall_certs::Certificates;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
@@ -67,6 +68,7 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let https = listen(&flags, flags.https_port, "--https-port")?
         .with_tls(Arc::new(certificates.clone()), client_auth)?;
     let metrics = listen(&flags, flags.metrics_port, "--metrics-port")?;
+    let proxy = hooks::grpc::Proxy::new(&flags.grpc, |port| listen(&flags, port, "--grpc-port"))?;
 
     let client = connect().await?;
     let app = Arc::new(App::new(flags, &client, certificates));
@@ -77,6 +79,7 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         .merge(hooks::callback::routes(Arc::clone(&app)))
         .fallback(http::no_such_route);
     let serving = tokio::spawn(https.serve(routes, app.shutdown.clone(), refusals.clone()));
+    let proxying = proxy.map(|proxy| tokio::spawn(proxy.serve(Arc::clone(&app))));
     tokio::spawn(metrics.serve(probes::routes(Arc::clone(&app)), Shutdown::default(), refusals));
 
     let mut tasks: JoinSet<Infallible> = JoinSet::new();
@@ -98,7 +101,7 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         app.shutdown.drain();
         sleep(app.flags.drain_delay).await;
         app.shutdown.close();
-        let _ = timeout(LAST_ANSWERS, serving).await;
+        let _ = timeout(LAST_ANSWERS, join_all(proxying.into_iter().chain([serving]))).await;
         app.with_member(|member, _| member.stop_admitting());
         while !app.with_member(|member, now| member.ledger.is_empty(now.moment)) {
             sleep(Duration::from_millis(100)).await;

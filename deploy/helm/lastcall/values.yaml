@@ -106,6 +106,19 @@ clientAuth:
   # The common name that the certificate must have. Empty accepts any.
   name: ""
 
+# Stands between Cluster Autoscaler and its externalgrpc provider, and fails unsafe deletions.
+grpcProxy:
+  # Needs the provider and both Secrets.
+  enabled: false
+  # The provider's HOST:PORT.
+  provider: ""
+  # The proxy's port, on the replicas and on the Service.
+  port: 8086
+  # A Secret with the proxy's serving certificate (tls.crt, tls.key) and the autoscaler's CA (ca.crt).
+  serverSecret: ""
+  # A Secret with the proxy's client certificate (tls.crt, tls.key) and the provider's CA (ca.crt).
+  providerSecret: ""
+
 ports:
   # Admission and the callback. Private GKE control planes reach only 443 and 10250.
   https: 10250
@@ -124,6 +137,8 @@ networkPolicy:
   httpsFrom: []
   # Peers that may reach the metrics port. Empty means anyone.
   metricsFrom: []
+  # Peers that may reach the gRPC proxy's port. Empty means anyone.
+  grpcFrom: []
 
 monitoring:
   serviceMonitor:

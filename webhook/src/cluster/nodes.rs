@@ -74,22 +74,51 @@ pub async fn read(app: &App, lane: &Lane, name: &str) -> Result<Option<Node>, Ap
     Ok(object.map(|object| object.into_named(&app.flags, &app.settings.taints).1))
 }
 
+/// What tells one node from another.
+pub struct Identity {
+    pub name: String,
+    pub uid: String,
+    pub provider_id: String,
+}
+
+/// The watched nodes whose name and provider ID pass the test.
+pub fn cached(app: &App, wanted: impl Fn(&str, &str) -> bool) -> Vec<Identity> {
+    app.with_member(|member, _| {
+        let nodes = member.nodes.iter().filter(|(name, node)| wanted(name, &node.provider_id));
+        let identities = nodes.map(|(name, node)| Identity {
+            name: name.to_owned(),
+            uid: node.uid.to_string(),
+            provider_id: node.provider_id.to_string(),
+        });
+        identities.collect()
+    })
+}
+
+/// Like [`cached`], from one consistent list.
+pub async fn listed(
+    app: &App,
+    wanted: impl Fn(&str, &str) -> bool,
+) -> Result<Vec<Identity>, ApiError> {
+    let mut found = Vec::new();
+    let each = |NodeObject { metadata, spec }| {
+        if wanted(&metadata.name, &spec.provider_id) {
+            let (uid, provider_id) = (metadata.uid.into(), spec.provider_id.into());
+            found.push(Identity { name: metadata.name, uid, provider_id });
+        }
+    };
+    let params = ListParams::default().limit(PAGE_SIZE);
+    app.cluster.node_search.list(&resource::<v1::Node>(None), params, each).await?;
+    Ok(found)
+}
+
 /// The name and UID of each node with this provider ID. Only a consistent list can say "none".
 pub async fn with_provider_id(app: &App, id: &str) -> Result<Vec<(String, String)>, ApiError> {
-    let mut found: Vec<(String, String)> = app.with_member(|member, _| {
-        let nodes = member.nodes.iter().filter(|(_, node)| &*node.provider_id == id);
-        nodes.map(|(name, node)| (name.to_owned(), node.uid.to_string())).collect()
-    });
+    let has_id = |_: &str, provider_id: &str| provider_id == id;
+    let mut found = cached(app, has_id);
     if found.is_empty() {
-        let each = |node: NodeObject| {
-            if &*node.spec.provider_id == id {
-                found.push((node.metadata.name, node.metadata.uid.into()));
-            }
-        };
-        let params = ListParams::default().limit(PAGE_SIZE);
-        app.cluster.node_search.list(&resource::<v1::Node>(None), params, each).await?;
+        found = listed(app, has_id).await?;
     }
-    Ok(found)
+    Ok(found.into_iter().map(|node| (node.name, node.uid)).collect())
 }
 
 pub async fn follow(app: Arc<App>) -> Infallible {

@@ -2,3 +2,4 @@
 
 mod auth;
 pub mod callback;
+pub mod grpc;

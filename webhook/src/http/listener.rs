@@ -17,6 +17,7 @@ use hyper_util::server::conn::auto::Builder;
 use rustls::server::ResolvesServerCert;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -63,11 +64,11 @@ impl Shutdown {
 
 pub struct Listener {
     socket: TcpListener,
-    tls: Option<Tls>,
+    tls: Option<watch::Receiver<Arc<Tls>>>,
 }
 
 struct Server {
-    tls: Option<Tls>,
+    tls: Option<watch::Receiver<Arc<Tls>>>,
     http: Builder<TokioExecutor>,
     routes: Router,
     shutdown: Shutdown,
@@ -97,7 +98,13 @@ impl Listener {
         certificates: Arc<dyn ResolvesServerCert>,
         client_auth: Option<ClientAuth>,
     ) -> anyhow::Result<Self> {
-        Ok(Self { tls: Some(Tls::new(certificates, client_auth)?), ..self })
+        let (_, tls) = watch::channel(Arc::new(Tls::new(certificates, client_auth)?));
+        Ok(self.with_changing_tls(tls))
+    }
+
+    /// Each handshake uses the newest value.
+    pub(crate) fn with_changing_tls(self, tls: watch::Receiver<Arc<Tls>>) -> Self {
+        Self { tls: Some(tls), ..self }
     }
 
     /// Returns once `shutdown` has closed and the last request is answered.
@@ -141,6 +148,7 @@ impl Server {
     async fn greet(self: Arc<Self>, stream: TcpStream, slot: Slot) {
         let _ = stream.set_nodelay(true);
         let Some(tls) = &self.tls else { return self.converse(stream, None, &slot).await };
+        let tls = Arc::clone(&tls.borrow());
         match timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
             Ok(Ok((stream, stranger))) => self.converse(stream, stranger, &slot).await,
             Ok(Err(error)) => tracing::debug!(%error, "TLS handshake failed"),

@@ -10,6 +10,7 @@ pub use body::BodyBudget;
 pub use listener::{Listener, Shutdown};
 pub use refusal::{Cause, Refusal, RefusalCounter};
 pub use tls::{ClientAuth, Stranger};
+pub(crate) use tls::{Tls, crypto, roots};
 
 pub async fn no_such_route() -> Refusal {
     Refusal::new(Cause::NotFound, "no such route; clearances are at POST /v1/clearances")

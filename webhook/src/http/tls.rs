@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::ensure;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::server::{ResolvesServerCert, WebPkiClientVerifier};
@@ -23,14 +24,28 @@ pub struct ClientAuth {
 #[derive(Clone, Copy)]
 pub struct Stranger;
 
+#[allow(deprecated, reason = "ring builds without CMake, and kube uses it too")]
+pub fn crypto() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// The CAs in a PEM file's content.
+pub fn roots(pem: &[u8]) -> anyhow::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem) {
+        roots.add(certificate?)?;
+    }
+    ensure!(!roots.is_empty(), "the file holds no PEM certificate");
+    Ok(roots)
+}
+
 impl ClientAuth {
+    pub(crate) fn new(roots: RootCertStore, common_name: Option<String>) -> Self {
+        Self { roots: Arc::new(roots), common_name }
+    }
+
     pub fn load(ca_file: &Path, common_name: Option<String>) -> anyhow::Result<Self> {
-        let mut roots = RootCertStore::empty();
-        for certificate in CertificateDer::pem_file_iter(ca_file)? {
-            roots.add(certificate?)?;
-        }
-        ensure!(!roots.is_empty(), "the file holds no PEM certificate");
-        Ok(Self { roots: Arc::new(roots), common_name })
+        Ok(Self::new(roots(&std::fs::read(ca_file)?)?, common_name))
     }
 
     /// The handshake has verified the chain already, if there is one.
@@ -54,8 +69,7 @@ impl Tls {
         certificates: Arc<dyn ResolvesServerCert>,
         client_auth: Option<ClientAuth>,
     ) -> anyhow::Result<Self> {
-        #[allow(deprecated, reason = "ring builds without CMake, and kube uses it too")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(crypto());
         let verifier = match &client_auth {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(auth) => {

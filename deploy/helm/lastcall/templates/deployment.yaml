@@ -94,6 +94,12 @@ spec:
             {{- with $v.clientAuth.name }}
             - {{ printf "--client-name=%s" . | quote }}
             {{- end }}
+            {{- if $v.grpcProxy.enabled }}
+            - --grpc-provider={{ $v.grpcProxy.provider }}
+            - --grpc-port={{ int $v.grpcProxy.port }}
+            - --grpc-server-tls=/grpc-server/
+            - --grpc-provider-tls=/grpc-provider/
+            {{- end }}
             - --log-format=json
             - {{ printf "--log-level=%s" $v.logLevel | quote }}
           env:
@@ -113,6 +119,10 @@ spec:
               containerPort: {{ int $v.ports.https }}
             - name: metrics
               containerPort: {{ int $v.ports.metrics }}
+            {{- if $v.grpcProxy.enabled }}
+            - name: grpc
+              containerPort: {{ int $v.grpcProxy.port }}
+            {{- end }}
           readinessProbe:
             httpGet:
               path: /readyz
@@ -127,15 +137,20 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
-          {{- if $v.clientAuth.caConfigMap }}
-          volumeMounts:
-            - name: client-ca
-              mountPath: /client-ca
-              readOnly: true
-          {{- end }}
+      {{- $volumes := list }}
       {{- with $v.clientAuth.caConfigMap }}
-      volumes:
-        - name: client-ca
-          configMap:
-            name: {{ quote . }}
+      {{- $volumes = append $volumes (dict "name" "client-ca" "configMap" (dict "name" .)) }}
+      {{- end }}
+      {{- if $v.grpcProxy.enabled }}
+      {{- $volumes = append $volumes (dict "name" "grpc-server" "secret" (dict "secretName" $v.grpcProxy.serverSecret)) }}
+      {{- $volumes = append $volumes (dict "name" "grpc-provider" "secret" (dict "secretName" $v.grpcProxy.providerSecret)) }}
+      {{- end }}
+      {{- with $volumes }}
+          volumeMounts:
+            {{- range . }}
+            - name: {{ .name }}
+              mountPath: /{{ .name }}
+              readOnly: true
+            {{- end }}
+      volumes: {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -22,4 +22,11 @@ spec:
       {{- with .Values.networkPolicy.metricsFrom }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- if .Values.grpcProxy.enabled }}
+    - ports:
+        - port: grpc
+      {{- with .Values.networkPolicy.grpcFrom }}
+      from: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- end }}
 {{- end }}

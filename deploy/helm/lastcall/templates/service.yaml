@@ -15,3 +15,8 @@ spec:
     - name: metrics
       port: {{ int .Values.ports.metrics }}
       targetPort: metrics
+    {{- if .Values.grpcProxy.enabled }}
+    - name: grpc
+      port: {{ int .Values.grpcProxy.port }}
+      targetPort: grpc
+    {{- end }}

@@ -61,6 +61,17 @@
 {{- fail "clientAuth.name needs clientAuth.caConfigMap" -}}
 {{- end -}}
 
+{{- if $v.grpcProxy.enabled -}}
+{{- range list "provider" "serverSecret" "providerSecret" -}}
+{{- if not (get $v.grpcProxy .) -}}
+{{- fail (printf "grpcProxy.enabled needs grpcProxy.%s" .) -}}
+{{- end -}}
+{{- end -}}
+{{- if has (int $v.grpcProxy.port) (list (int $v.ports.https) (int $v.ports.metrics) (int $v.service.port) (ternary 10250 0 $v.hostNetwork)) -}}
+{{- fail "grpcProxy.port must differ from ports.https, ports.metrics and service.port, and with hostNetwork from the kubelet's 10250" -}}
+{{- end -}}
+{{- end -}}
+
 {{- range $key, $_ := $v.extraLabels -}}
 {{- if has $key (list "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/version" "app.kubernetes.io/managed-by" "app.kubernetes.io/component") -}}
 {{- fail (printf "extraLabels may not set %s, which the chart uses" $key) -}}
