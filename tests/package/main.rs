@@ -44,7 +44,7 @@ async fn the_installed_programs_and_the_packaged_chart_abort_a_scale_down() {
     cluster.cordon(&node).await;
     let clear = cluster.kubectl(&["lastcall", "clear", node.name(), "-o", "json"]).await;
 
-    assert!(taint.contains(&pod.name()), "{taint}");
+    assert!(taint.contains(pod.name()), "{taint}");
     assert_eq!(clear.code, Some(3), "{clear:?}");
     assert_eq!(clear.json()["pods"][0]["name"], pod.name());
 }
