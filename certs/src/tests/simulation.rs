@@ -122,7 +122,9 @@ fn no_api_server_ever_distrusts_a_replica() {
             verified: HashMap::new(),
         };
         let mut replicas = [(); 3].map(|()| simulation.start_replica());
-        for step in 0..1050 {
+        let mut quiet_steps = 0;
+        for step in 0..1100 {
+            let versions = (simulation.secret_version, simulation.bundle_version);
             let now = simulation.world.now.monotonic;
             let replica = &mut replicas[random.random_range(0..3)];
             match random.random_range(0..200) {
@@ -133,13 +135,29 @@ fn no_api_server_ever_distrusts_a_replica() {
                 }
                 // Half the runs leave the Secret alone, so that the CA grows old.
                 6..8 if seed % 2 == 1 => simulation.damage_secret(&mut random),
+                // A new replica has no copy, and finds the Secret gone before its peers do.
+                8 if seed % 2 == 1 => {
+                    simulation.damage_secret(&mut random);
+                    *replica = simulation.start_replica();
+                    (0..8).for_each(|_| simulation.step(replica));
+                }
                 _ if now >= replica.stalled_until => simulation.step(replica),
                 _ => {}
             }
             let distrusted = replicas.iter().any(|replica| simulation.distrusts(replica));
             assert!(!distrusted, "seed {seed}, step {step}, after {:?}", simulation.changes);
-            let longest = if random.random_bool(0.5) { 2 } else { 30 };
-            simulation.world.wait(Duration::from_secs(random.random_range(0..=longest)));
+
+            // Replicas react far faster than an API server catches up, so time leaps only when
+            // nothing is going on.
+            let quiet = versions == (simulation.secret_version, simulation.bundle_version);
+            quiet_steps = if quiet { quiet_steps + 1 } else { 0 };
+            let millis = match quiet_steps {
+                0..25 => 1..200,
+                _ if random.random_bool(0.3) => 1_000..30_000,
+                _ => 300_000..450_000,
+            };
+            quiet_steps %= 25;
+            simulation.world.wait(Duration::from_millis(random.random_range(millis)));
         }
         changes.extend(simulation.changes);
     }
