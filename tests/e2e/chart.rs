@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use lastcall_rules::TaintKeys;
-use lastcall_tests::{Cluster, Output, Tool, chart, from_json, refusal, run, until};
+use lastcall_tests::{Cluster, Output, Tool, chart, eventually, from_json, refusal, run, until};
 use serde_json::{Value, json};
 
 async fn template(kubernetes: &str, values: &Value) -> Output {
@@ -245,10 +245,13 @@ async fn the_api_server_accepts_every_option() {
         let file = cluster.temp_dir().join("chart.json");
         let list = json!({"apiVersion": "v1", "kind": "List", "items": rendered.0});
         std::fs::write(&file, list.to_string()).unwrap();
-        cluster
-            .kubectl(&["create", "--dry-run=server", "-f", file.to_str().unwrap()])
-            .await
-            .success();
+        let create = ["create", "--dry-run=server", "-f", file.to_str().unwrap()];
+        let validated = eventually("the API server has built its OpenAPI document", || async {
+            Some(cluster.kubectl(&create).await).filter(|out| {
+                !out.stderr.contains("time allotted") && !out.stderr.contains("stream error")
+            })
+        });
+        validated.await.success();
     }
     assert!(options.0.iter().all(|object| object["metadata"]["labels"]["team"] == "platform"));
     assert!(options.has_flag("--enforce-on=pool in (a, b), !spot"));

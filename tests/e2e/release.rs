@@ -34,7 +34,9 @@ async fn a_restart_and_an_upgrade_disturb_no_binding_and_keep_the_clearances() {
     let directory = tempfile::tempdir().unwrap();
     run(Command::new("cp").arg("-R").arg(chart()).arg(directory.path())).await.success();
     let copy = directory.path().join("lastcall");
-    let cluster = Cluster::builder().chart(&copy).values(json!({"strict": true})).start().await;
+    // With a short Lease, a busy machine alone could make a binding fail.
+    let values = json!({"strict": true, "leaseDuration": "20s"});
+    let cluster = Cluster::builder().chart(&copy).values(values).start().await;
     let cleared = cluster.add_node().await;
     cluster.cordon(&cleared).await;
     assert_eq!(cluster.clear(&cleared).await.verdict, Verdict::Safe);

@@ -11,8 +11,10 @@ use crate::machine::{RUNTIME, build_directory, chart};
 use crate::objects::merge;
 use crate::stand_in::StandIns;
 
-/// Each takes about 500 MB, and several seconds of CPU to start.
+/// Each takes about 500 MB.
 static PRIVATE_CLUSTERS: Semaphore = Semaphore::const_new(4);
+/// Starting one takes seconds of CPU, and many at once would starve the ones that are running.
+static STARTING_CLUSTERS: Semaphore = Semaphore::const_new(2);
 
 /// Builds a cluster for one test alone. Only a few run at once, so a test should hold just one.
 #[derive(Clone)]
@@ -148,7 +150,9 @@ impl ClusterBuilder {
         self.launch(&name, Some(permit)).await
     }
 
-    async fn share(self, name: &'static str, shared: &'static Shared) -> Cluster {
+    async fn share(mut self, name: &'static str, shared: &'static Shared) -> Cluster {
+        // No test waits for a Lease here to run out, and a long one rides out a busy machine.
+        self = self.values(json!({"leaseDuration": "20s"}));
         let launch = move || async move {
             let launched = RUNTIME.spawn(async move { self.launch(name, None).await.running() });
             launched.await.map_err(|error| error.to_string())
@@ -168,6 +172,7 @@ impl ClusterBuilder {
             self.options.flags.insert(0, "--request-timeout=5s".into());
             values = json!({"commitBound": "6s", "leaseDuration": "4s", "drainDelay": "1s"});
         }
+        let starting = STARTING_CLUSTERS.acquire().await;
         let plane = ControlPlane::start(name, self.options).await;
         let plane = plane.unwrap_or_else(|error| panic!("cannot start a cluster: {error:#}"));
 
@@ -182,6 +187,7 @@ impl ClusterBuilder {
         if self.stage >= Stage::Ready {
             cluster.install().await;
         }
+        drop(starting);
         if self.stage == Stage::Protecting {
             cluster.wait_until_protecting().await;
         }

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use tokio::process::Command;
 
 use crate::machine::binary_in;
-use crate::{Cluster, PATIENCE, RELEASE, Tool};
+use crate::{Cluster, PATIENCE, RELEASE, Tool, eventually};
 
 /// What a program left behind.
 #[derive(Clone, Debug)]
@@ -76,11 +76,25 @@ impl Cluster {
     }
 
     pub async fn kubectl(&self, arguments: &[&str]) -> Output {
-        run(self.command(Tool::Kubectl.path()).args(arguments)).await
+        self.run_validating(Tool::Kubectl, arguments).await
     }
 
     /// Runs Helm in lastcall's namespace.
     pub async fn helm(&self, arguments: &[&str]) -> Output {
-        run(self.command(Tool::Helm.path()).args(["--namespace", RELEASE]).args(arguments)).await
+        self.run_validating(Tool::Helm, &[&["--namespace", RELEASE], arguments].concat()).await
+    }
+
+    /// These tools fetch the API's schema before they change anything, and an older API server
+    /// can take longer to build it than a request may last.
+    async fn run_validating(&self, tool: Tool, arguments: &[&str]) -> Output {
+        let lacks_schema = |output: &Output| {
+            output.stderr.contains("failed to download openapi")
+                || output.stderr.contains("error validating data: the server was unable")
+        };
+        eventually(&format!("{tool:?} has run {arguments:?}"), || async {
+            let output = run(self.command(tool.path()).args(arguments)).await;
+            Some(output).filter(|output| !lacks_schema(output))
+        })
+        .await
     }
 }

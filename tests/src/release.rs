@@ -3,16 +3,18 @@
 use std::net::SocketAddr;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{Node, Secret, Service};
+use k8s_openapi::api::core::v1::{Namespace, Node, Secret, Service};
 use kube::Api;
-use kube::api::{Patch, PatchParams};
+use kube::api::{Patch, PatchParams, PostParams};
 use lastcall_client::{NodeClearance, NodeClearanceSpec, Outcome};
 use serde_json::{Value, json};
 
 use crate::machine::{binary_in, lock};
 use crate::objects::merge;
 use crate::stand_in::Routing;
-use crate::{Cluster, Endpoint, Metrics, Named, Output, RELEASE, Replica, unique, until};
+use crate::{
+    Cluster, Endpoint, Metrics, Named, Output, RELEASE, Replica, from_json, unique, until,
+};
 
 /// A replica that starts this often while a test waits for it will never be ready.
 const CRASH_LOOP: usize = 5;
@@ -36,8 +38,17 @@ impl Cluster {
         merge(&mut values, changes);
         let file = self.plane().sandbox.write(&unique("values"), values.to_string());
         let (chart, file) = (self.running.chart.to_string_lossy(), file.to_string_lossy());
-        let install = ["upgrade", "--install", RELEASE, &chart, "--create-namespace", "-f", &file];
-        let output = self.helm(&install).await;
+        let install = ["upgrade", "--install", RELEASE, &chart, "-f", &file];
+        // Validation, which `--create-namespace` also brings, costs an older API server seconds of CPU.
+        let namespaces = Api::<Namespace>::all(self.client());
+        if namespaces.get_opt(RELEASE).await.expect("read a namespace").is_none() {
+            let namespace = from_json(json!({"metadata": {"name": RELEASE}}));
+            namespaces
+                .create(&PostParams::default(), &namespace)
+                .await
+                .expect("create a namespace");
+        }
+        let output = self.helm(&[&install[..], &["--disable-openapi-validation"]].concat()).await;
         if output.code == Some(0) {
             *lock(&self.running.values) = values;
         }

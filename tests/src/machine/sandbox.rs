@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{ChildStdin, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -26,8 +26,8 @@ pub struct Sandbox {
     pub files: PathBuf,
     /// One log for each process. Kept only if the test fails or never drops its cluster.
     pub logs: PathBuf,
-    leader: Child,
-    sweeper: Child,
+    group: u32,
+    _lifeline: ChildStdin,
 }
 
 impl Sandbox {
@@ -42,14 +42,17 @@ impl Sandbox {
         let mut leader =
             shell(LEADER).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("run sh")?;
         let leader_output = leader.stdout.take().context("open a pipe")?;
-        let sweeper = shell(SWEEPER).arg(&files).stdin(leader_output).spawn()?;
-        Ok(Self { subnet, files, logs, leader, sweeper })
+        let mut sweeper = shell(SWEEPER).arg(&files).stdin(leader_output).spawn()?;
+        let (group, lifeline) = (leader.id(), leader.stdin.take().context("open a pipe")?);
+        // Not in a destructor, where the wait would hold up the stand-ins of other clusters.
+        std::thread::spawn(move || (leader.wait(), sweeper.wait()));
+        Ok(Self { subnet, files, logs, group, _lifeline: lifeline })
     }
 
     /// A command whose process, and whatever that starts, ends with the sandbox.
     pub fn command(&self, program: impl AsRef<OsStr>) -> tokio::process::Command {
         let mut command = tokio::process::Command::new(program);
-        command.process_group(self.leader.id().cast_signed());
+        command.process_group(self.group.cast_signed());
         command.stdin(Stdio::null()).kill_on_drop(true);
         command
     }
@@ -58,14 +61,6 @@ impl Sandbox {
         let path = self.files.join(name);
         fs::write(&path, contents).unwrap_or_else(|error| panic!("write {name}: {error}"));
         path
-    }
-}
-
-impl Drop for Sandbox {
-    fn drop(&mut self) {
-        // `wait` closes the leader's input first.
-        let _ = self.leader.wait();
-        let _ = self.sweeper.wait();
     }
 }
 
