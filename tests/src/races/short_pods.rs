@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Terminations, is_finished};
 use crate::objects::TENANT_LABEL;
-use crate::{CLUSTER_AUTOSCALER_TAINT, Cluster, KARPENTER_TAINT, Named};
+use crate::{CLUSTER_AUTOSCALER_TAINT, Cluster, KARPENTER_TAINT, Named, PATIENCE};
 
 const NODES: usize = 16;
 const BATCH: usize = 10;
@@ -27,7 +27,6 @@ const MOST_PODS: usize = 8;
 
 /// A run goes on until it has terminated this many nodes, and this many pods have got in its way.
 const ENOUGH: usize = 5;
-const MOST_ROUNDS: usize = 60;
 
 /// Whose order of calls a scripted autoscaler follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,10 +59,12 @@ impl Autoscaler {
         let mut scaler = Scaler::new(self, cluster).await;
         let (cluster, done) = (scaler.cluster.clone(), CancellationToken::new());
         tokio::join!(stream_short_pods(&cluster, &done), async {
-            for _ in 0..MOST_ROUNDS {
+            let started = Instant::now();
+            while started.elapsed() < PATIENCE {
                 scaler.round().await;
                 let Terminations { nodes, lost } = &scaler.terminations;
-                if nodes.len() >= ENOUGH && lost.len() + scaler.refusals.len() >= ENOUGH {
+                let saved = scaler.refusals.iter().filter(|why| why.contains(cluster.namespace()));
+                if nodes.len() >= ENOUGH && lost.len() + saved.count() >= ENOUGH {
                     break;
                 }
             }
