@@ -10,7 +10,7 @@ ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: build test test-package lint demo crd image
+.PHONY: build test test-package lint demo chaos crd image
 
 build:
 	cargo build --workspace --locked
@@ -18,6 +18,7 @@ build:
 test: lint
 	cargo test --workspace --locked
 	LASTCALL_TEST_KUBERNETES=1.23 LASTCALL_TEST_HELM=3 cargo test --workspace --locked --test e2e -- races::
+	$(BIN)/chaos
 
 # Builds release binaries, so it is too slow to be part of `test`.
 test-package: build
@@ -32,6 +33,16 @@ lint: build
 
 demo: build
 	@$(BIN)/demo $(if $(filter-out 0,$(KEEP)),--keep)
+
+SEED ?= $(shell date +%s)
+DURATION ?= 10m
+MODE ?= strict
+VERDICTS ?= 0
+FAULTS ?= 0
+
+chaos: build
+	$(BIN)/chaos --seed=$(SEED) --duration=$(DURATION) --mode=$(MODE) --nodes=24 \
+		--verdicts=$(VERDICTS) --faults=$(FAULTS)
 
 crd: build
 	$(BIN)/print-crd > deploy/helm/lastcall/files/crd.json

@@ -1,27 +1,25 @@
 //! The gRPC proxy, installed by the chart, between a client and a provider of the test's own.
 
 mod limits;
-mod peers;
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use k8s_openapi::api::core::v1::{Node, Secret};
+use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::api::PostParams;
 use lastcall_client::NodeClearance;
+use lastcall_tests::grpc::{
+    BEHAVE, Ca, Caller, DELETE, DeleteNodes, Instance, Keys, PROXY_NAME, Provider, SERVICE, framed,
+    proxy_values,
+};
 use lastcall_tests::{
-    CLUSTER_AUTOSCALER_TAINT, Cluster, Named, RELEASE, eventually, from_json, unique, until,
+    CLUSTER_AUTOSCALER_TAINT, Cluster, Named, RELEASE, eventually, unique, until,
 };
 use prost::Message;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
-
-use self::peers::{
-    BEHAVE, Ca, Caller, DELETE, DeleteNodes, Instance, PROXY_NAME, Provider, SERVICE, framed,
-};
 
 /// The stories take turns, because they share a provider and some of them break things.
 #[tokio::test]
@@ -61,19 +59,7 @@ impl Scene {
         let (front_ca, back_ca, provider_address) = (Ca::new(), Ca::new(), cluster.free_address());
         let keys = back_ca.issue(&provider_address.ip().to_string());
         let provider = Provider::start(&cluster, provider_address, &keys);
-        cluster.create_namespace(RELEASE).await;
-        for (name, ca) in [("front", &front_ca), ("back", &back_ca)] {
-            let keys = ca.issue(PROXY_NAME);
-            let secret = from_json(json!({"metadata": {"name": name}, "stringData": keys.files()}));
-            cluster.release_api::<Secret>().create(&PostParams::default(), &secret).await.unwrap();
-        }
-        let proxy = json!({
-            "enabled": true,
-            "provider": provider_address.to_string(),
-            "port": cluster.free_address().port(),
-            "serverSecret": "front",
-            "providerSecret": "back",
-        });
+        let proxy = proxy_values(&cluster, &front_ca, &back_ca, provider_address).await;
         let policy = json!({"enabled": true, "grpcFrom": [{"ipBlock": {"cidr": "127.0.0.0/8"}}]});
         cluster.upgrade(json!({"grpcProxy": proxy, "networkPolicy": policy})).await;
         cluster.wait_until_protecting().await;
@@ -333,7 +319,7 @@ async fn certificates_are_renewed_without_a_restart(scene: &Scene) {
     let replica = &scene.cluster.replicas()[0];
     // The kubelet stand-in fills a volume only once, so the test does the renewing.
     let volumes = scene.cluster.temp_dir().with_file_name(replica.name());
-    let mount = |volume: &str, keys: &peers::Keys| {
+    let mount = |volume: &str, keys: &Keys| {
         for (name, content) in keys.files() {
             let draft = volumes.join(unique("draft"));
             std::fs::write(&draft, content).unwrap();

@@ -144,6 +144,12 @@ impl Cluster {
         self.plane().start_api_server(index).await.expect("restart the API server");
     }
 
+    /// Starts one more API server, which nothing else uses, and gives an administrator's client.
+    /// It has no watch cache, so it can watch from any revision that etcd has not compacted.
+    pub async fn add_uncached_api_server(&self) -> Client {
+        self.plane().start_uncached_api_server().await.expect("start an API server")
+    }
+
     pub fn api_server_pid(&self, index: usize) -> u32 {
         self.plane().api_server(index).pid
     }

@@ -13,7 +13,7 @@ use kube::Api;
 use kube::api::{DeleteParams, PostParams};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::objects::TENANT_LABEL;
 use crate::{Cluster, Named, PATIENCE, from_json, https, unique, until};
@@ -24,7 +24,7 @@ pub struct Hold {
     cluster: Cluster,
     node: Node,
     state: Arc<watch::Sender<State>>,
-    dropped: CancellationToken,
+    _webhook: DropGuard,
 }
 
 #[derive(Default)]
@@ -37,15 +37,29 @@ struct State {
 impl Cluster {
     /// Starts holding placements on the node. Make them in a task of their own.
     pub async fn hold_placements_on(&self, node: &Node) -> Hold {
-        let (address, name) = (self.free_address(), unique("hold"));
-        let hold = Hold {
-            cluster: self.clone(),
-            node: node.clone(),
-            state: Arc::default(),
-            dropped: CancellationToken::new(),
+        let state = Arc::<watch::Sender<State>>::default();
+        let allows = {
+            let (state, node) = (state.clone(), node.name().to_owned());
+            move |request| allows(state.clone(), node.clone(), request)
         };
-        let (state, node_name) = (hold.state.clone(), node.name().to_owned());
-        let answer = move |request| review(state.clone(), node_name.clone(), request);
+        let webhook = self.add_placement_webhook(allows).await;
+        let hold = Hold { cluster: self.clone(), node: node.clone(), state, _webhook: webhook };
+        until("the API server calls the holding webhook", || async {
+            hold.dry_run().await;
+            hold.state.borrow().dry_runs > 0
+        })
+        .await;
+        hold
+    }
+
+    /// Registers a webhook for this test's new pods and bindings, until the guard is dropped.
+    /// `allows` gets each review's `request`.
+    pub async fn add_placement_webhook<F: Future<Output = bool> + Send + 'static>(
+        &self,
+        allows: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
+    ) -> DropGuard {
+        let (address, name) = (self.free_address(), unique("hold"));
+        let answer = move |request| review(request, allows.clone());
         let server = https::serve(address, self.plane().pki.acceptor.clone(), answer);
 
         let configuration: ValidatingWebhookConfiguration = from_json(json!({
@@ -72,7 +86,8 @@ impl Cluster {
         let created = Api::all(self.client()).create(&PostParams::default(), &configuration).await;
         created.expect("register the holding webhook");
 
-        let (stand_ins, dropped) = (self.running.stand_ins.clone(), hold.dropped.clone());
+        let (stand_ins, dropped) = (self.running.stand_ins.clone(), CancellationToken::new());
+        let guard = dropped.clone().drop_guard();
         self.running.stand_ins.spawn(async move {
             let unregister = async {
                 dropped.cancelled().await;
@@ -85,12 +100,7 @@ impl Cluster {
                 _ = unregister => {}
             }
         });
-        until("the API server calls the holding webhook", || async {
-            hold.dry_run().await;
-            hold.state.borrow().dry_runs > 0
-        })
-        .await;
-        hold
+        guard
     }
 }
 
@@ -130,28 +140,27 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
-    fn drop(&mut self) {
-        self.dropped.cancel();
-    }
-}
-
-async fn review(
-    state: Arc<watch::Sender<State>>,
-    node: String,
-    request: http::Request<Incoming>,
-) -> Result<http::Response<Body>> {
-    let review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
-    let (request, object) = (&review["request"], &review["request"]["object"]);
-    let mut allowed = true;
+async fn allows(state: Arc<watch::Sender<State>>, node: String, request: Value) -> bool {
+    let object = &request["object"];
     if request["dryRun"] == true {
         state.send_modify(|state| state.dry_runs += 1);
     } else if object["target"]["name"] == node || object["spec"]["nodeName"] == node {
         let pod = object["metadata"]["name"].as_str().unwrap_or_default();
         state.send_modify(|state| state.held.push(pod.to_owned()));
         let mut state = state.subscribe();
-        allowed = state.wait_for(|state| state.allowed.is_some()).await?.allowed == Some(true);
+        let decided = state.wait_for(|state| state.allowed.is_some()).await;
+        return decided.is_ok_and(|state| state.allowed == Some(true));
     }
+    true
+}
+
+async fn review<F: Future<Output = bool>>(
+    request: http::Request<Incoming>,
+    allows: impl Fn(Value) -> F,
+) -> Result<http::Response<Body>> {
+    let review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
+    let request = &review["request"];
+    let allowed = allows(request.clone()).await;
     let answer = json!({
         "apiVersion": "admission.k8s.io/v1",
         "kind": "AdmissionReview",

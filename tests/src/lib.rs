@@ -25,6 +25,7 @@ mod builder;
 mod cluster;
 mod commands;
 mod control_plane;
+pub mod grpc;
 mod hold;
 mod https;
 mod machine;

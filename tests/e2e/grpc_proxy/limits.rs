@@ -4,12 +4,12 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
+use lastcall_tests::grpc::{BEHAVE, Ca, Caller, DELETE, PROXY_NAME, SERVICE, framed};
 use lastcall_tests::until;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::peers::{BEHAVE, Ca, Caller, DELETE, PROXY_NAME, SERVICE, framed};
 use super::{Scene, named, payload};
 
 /// A body that sends these bytes and then stays open until `end` is cancelled.

@@ -4,7 +4,7 @@ mod audit_log;
 mod pki;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::Result;
@@ -105,8 +105,7 @@ impl ControlPlane {
     }
 
     pub async fn start_api_server(&self, index: usize) -> Result<()> {
-        let mut command = self.sandbox.command(Tool::KubeApiserver.find()?);
-        command.args(&self.flags).arg(format!("--secure-port={}", self.addresses[index].port()));
+        let mut command = self.api_server_command(self.addresses[index])?;
         if self.audited {
             command.arg("--audit-policy-file").arg(self.sandbox.files.join("audit-policy.json"));
             command.arg("--audit-log-path").arg(self.audit_log(index));
@@ -114,18 +113,36 @@ impl ControlPlane {
         let log = self.sandbox.logs.join(format!("kube-apiserver-{index}.log"));
         let process = Process::spawn(command, &log)?;
         *lock(&self.api_servers[index]) = Some(process.clone());
+        self.wait_until_ready(&process, &log, &self.admin_client(index)).await;
+        Ok(())
+    }
 
-        let client = self.admin_client(index);
+    pub async fn start_uncached_api_server(&self) -> Result<Client> {
+        let address = self.sandbox.subnet.free_address();
+        let mut command = self.api_server_command(address)?;
+        command.arg("--watch-cache=false");
+        let log = self.sandbox.logs.join("kube-apiserver-uncached.log");
+        let client = self.client(address, Some(&self.admin_token));
+        self.wait_until_ready(&Process::spawn(command, &log)?, &log, &client).await;
+        Ok(client)
+    }
+
+    fn api_server_command(&self, address: SocketAddr) -> Result<tokio::process::Command> {
+        let mut command = self.sandbox.command(Tool::KubeApiserver.find()?);
+        command.args(&self.flags).arg(format!("--secure-port={}", address.port()));
+        Ok(command)
+    }
+
+    async fn wait_until_ready(&self, process: &Process, log: &Path, client: &Client) {
         let answers = |path| {
             client.request_text(http::Request::get(path).body(Vec::new()).expect("a request"))
         };
         until("the API server is ready", || async {
             assert!(self.etcd.is_running(), "{}", log_tail(&self.sandbox.logs.join("etcd.log")));
-            assert!(process.is_running(), "the API server stopped; {}", log_tail(&log));
+            assert!(process.is_running(), "the API server stopped; {}", log_tail(log));
             answers("/readyz").await.is_ok() && answers("/api/v1/namespaces/default").await.is_ok()
         })
         .await;
-        Ok(())
     }
 
     pub fn api_server(&self, index: usize) -> Process {

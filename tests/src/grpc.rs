@@ -9,14 +9,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
-use lastcall_tests::{Cluster, unique};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::PostParams;
 use prost::Message;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
 use tonic::body::Body;
 use tonic::transport::server::{TcpConnectInfo, TcpIncoming, TlsConnectInfo};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity, Server, ServerTlsConfig};
 use tonic::{Code, Status};
 use tower::ServiceExt;
+
+use crate::{Cluster, RELEASE, from_json, unique};
 
 pub const SERVICE: &str = "/clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider";
 pub const DELETE: &str =
@@ -47,6 +51,23 @@ pub fn framed(payload: &[u8]) -> Vec<u8> {
     [&[0], &u32::try_from(payload.len()).unwrap().to_be_bytes()[..], payload].concat()
 }
 
+/// Before lastcall is installed: stores the proxy's two Secrets, and gives the chart's `grpcProxy`.
+pub async fn proxy_values(cluster: &Cluster, front: &Ca, back: &Ca, provider: SocketAddr) -> Value {
+    cluster.create_namespace(RELEASE).await;
+    for (name, ca) in [("front", front), ("back", back)] {
+        let keys = ca.issue(PROXY_NAME);
+        let secret = from_json(json!({"metadata": {"name": name}, "stringData": keys.files()}));
+        cluster.release_api::<Secret>().create(&PostParams::default(), &secret).await.unwrap();
+    }
+    json!({
+        "enabled": true,
+        "provider": provider.to_string(),
+        "port": cluster.free_address().port(),
+        "serverSecret": "front",
+        "providerSecret": "back",
+    })
+}
+
 pub struct Ca(CertifiedIssuer<'static, KeyPair>);
 
 /// What a Secret holds.
@@ -57,6 +78,7 @@ pub struct Keys {
 }
 
 impl Ca {
+    #[expect(clippy::new_without_default, reason = "each one is different")]
     pub fn new() -> Self {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, unique("ca"));

@@ -1,0 +1,189 @@
+//! The checker's own reading of pods, nodes and clearances, written from the docs and sharing no
+//! code with lastcall.
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::Value;
+
+pub const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+pub const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
+/// On a pod that was created in the name of another pod on its node.
+pub const COMPANION_LABEL: &str = "companion";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Change {
+    Added,
+    Modified,
+    Deleted,
+}
+
+/// One write that etcd stored.
+#[derive(Clone, Debug, Serialize)]
+pub struct Event {
+    pub revision: u64,
+    /// When the watch delivered it. Only revisions order events.
+    pub seen: Timestamp,
+    pub change: Change,
+    pub name: String,
+    pub uid: String,
+    pub object: Object,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub enum Object {
+    Pod(Pod),
+    Node { closed: bool },
+    Clearance(Clearance),
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "independent facts")]
+pub struct Pod {
+    pub node: String,
+    pub arrived: i64,
+    pub unsafe_to_evict: bool,
+    pub resists_karpenter: bool,
+    pub companion: bool,
+    dispensable: bool,
+    stuck_after: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Verdict {
+    Safe,
+    Abort,
+    Gone,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Clearance {
+    pub node: String,
+    pub node_uid: Option<String>,
+    pub created: i64,
+    pub ttl: i64,
+    pub gate: Option<Gate>,
+    pub verdict: Option<Verdict>,
+    pub reason: String,
+    pub ended: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Gate {
+    pub karpenter: bool,
+    pub window: i64,
+}
+
+impl Event {
+    /// `None` if the object lacks something that the API server always sets.
+    pub fn read(change: Change, object: &Value, seen: Timestamp) -> Option<Self> {
+        let metadata = &object["metadata"];
+        Some(Self {
+            revision: metadata["resourceVersion"].as_str()?.parse().ok()?,
+            seen,
+            change,
+            name: metadata["name"].as_str()?.to_owned(),
+            uid: metadata["uid"].as_str()?.to_owned(),
+            object: match object["kind"].as_str()? {
+                "Pod" => Object::Pod(Pod::read(object)?),
+                "Node" => Object::Node { closed: is_cordoned_or_tainted(&object["spec"]) },
+                "NodeClearance" => Object::Clearance(Clearance::read(object)?),
+                _ => return None,
+            },
+        })
+    }
+
+    /// The name of the node that it concerns, which is empty for a pod that has none.
+    pub fn node(&self) -> &str {
+        match &self.object {
+            Object::Pod(pod) => &pod.node,
+            Object::Node { .. } => &self.name,
+            Object::Clearance(clearance) => &clearance.node,
+        }
+    }
+}
+
+impl Pod {
+    fn read(pod: &Value) -> Option<Self> {
+        let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
+        let annotations = &metadata["annotations"];
+        let of_daemon_set =
+            |owner: &Value| owner["controller"] == true && owner["kind"] == "DaemonSet";
+        let scheduled = items(&status["conditions"])
+            .find(|condition| condition["type"] == "PodScheduled" && condition["status"] == "True");
+        let grace = spec["terminationGracePeriodSeconds"].as_i64().unwrap_or(30);
+        Some(Self {
+            node: spec["nodeName"].as_str().unwrap_or_default().to_owned(),
+            arrived: second(
+                scheduled.map_or(&metadata["creationTimestamp"], |c| &c["lastTransitionTime"]),
+            )?,
+            unsafe_to_evict: annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"]
+                == "false",
+            resists_karpenter: annotations["karpenter.sh/do-not-disrupt"] == "true"
+                || items(&spec["tolerations"]).any(tolerates_karpenter),
+            companion: metadata["labels"][COMPANION_LABEL].is_string(),
+            dispensable: status["phase"] == "Succeeded"
+                || status["phase"] == "Failed"
+                || annotations["kubernetes.io/config.mirror"].is_string()
+                || annotations["cluster-autoscaler.kubernetes.io/daemonset-pod"] == "true"
+                || annotations["lastcall.internal/expendable"] == "true"
+                || items(&metadata["ownerReferences"]).any(of_daemon_set)
+                || spec["priority"].as_i64().is_some_and(|priority| priority < -10),
+            stuck_after: second(&metadata["deletionTimestamp"]).map(|deleted| deleted + grace + 30),
+        })
+    }
+
+    pub fn is_workload(&self, now: Timestamp) -> bool {
+        !self.dispensable && self.stuck_after.is_none_or(|stuck| now.as_second() <= stuck)
+    }
+}
+
+impl Clearance {
+    fn read(clearance: &Value) -> Option<Self> {
+        let (spec, status) = (&clearance["spec"], &clearance["status"]);
+        let gate = match &spec["taintGate"] {
+            Value::Null => None,
+            gate => Some(Gate {
+                karpenter: gate["taintKey"] == KARPENTER_TAINT,
+                window: gate["windowSeconds"].as_i64()?,
+            }),
+        };
+        Some(Self {
+            node: spec["nodeName"].as_str()?.to_owned(),
+            node_uid: spec["nodeUID"].as_str().map(str::to_owned),
+            created: second(&clearance["metadata"]["creationTimestamp"])?,
+            ttl: spec["ttlSeconds"].as_i64()?,
+            gate,
+            verdict: match status["verdict"].as_str() {
+                None => None,
+                Some("Safe") => Some(Verdict::Safe),
+                Some("Abort") => Some(Verdict::Abort),
+                Some("Gone") => Some(Verdict::Gone),
+                Some("Unknown") => Some(Verdict::Unknown),
+                Some(_) => return None,
+            },
+            reason: status["reason"].as_str().unwrap_or_default().to_owned(),
+            ended: second(&status["endedAt"]),
+        })
+    }
+}
+
+/// Karpenter's taint has no value, and the effect `NoSchedule`.
+fn tolerates_karpenter(toleration: &Value) -> bool {
+    let unset_or = |field: &str, value| toleration[field].is_null() || toleration[field] == value;
+    unset_or("key", KARPENTER_TAINT) && unset_or("effect", "NoSchedule") && unset_or("value", "")
+}
+
+fn is_cordoned_or_tainted(spec: &Value) -> bool {
+    spec["unschedulable"] == true
+        || items(&spec["taints"])
+            .any(|t| t["key"] == AUTOSCALER_TAINT || t["key"] == KARPENTER_TAINT)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn second(time: &Value) -> Option<i64> {
+    time.as_str()?.parse().ok().map(Timestamp::as_second)
+}

@@ -1,0 +1,267 @@
+//! Hand-made histories. Each violation must be found, and its innocent twin must pass.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::Kind::{
+    EndedEarly, Gap, GroundlessVerdict, NoRecovery, PodUnderSafe, PodUnderTaintGate,
+};
+use super::objects::{AUTOSCALER_TAINT, KARPENTER_TAINT};
+use super::*;
+
+const NOW: &str = "2030-01-01T12:00:00Z";
+const EDGE_OF_WINDOW: &str = "2030-01-01T11:59:00Z";
+const BEFORE_WINDOW: &str = "2030-01-01T11:58:59Z";
+
+/// What happens to node `n`, which starts out cordoned. Names double as UIDs.
+#[derive(Clone)]
+struct Story {
+    events: Vec<Event>,
+    spec: Value,
+}
+
+fn story() -> Story {
+    let spec = json!({"nodeName": "n", "ttlSeconds": 600});
+    Story { events: Vec::new(), spec }.node(true)
+}
+
+fn gate(taint: &str) -> Story {
+    let mut story = story();
+    story.spec["taintGate"] = json!({"taintKey": taint, "windowSeconds": 60});
+    story
+}
+
+impl Story {
+    fn write(mut self, kind: &str, name: &str, mut object: Value) -> Self {
+        object["kind"] = kind.into();
+        let revision = (self.events.len() + 1).to_string();
+        let fields = [
+            ("name", name),
+            ("uid", name),
+            ("resourceVersion", &revision),
+            ("creationTimestamp", NOW),
+        ];
+        for (field, value) in fields {
+            object["metadata"][field] = value.into();
+        }
+        let last = self.events.iter().rfind(|event| event.name == name);
+        let exists = last.is_some_and(|event| event.change != Change::Deleted);
+        let change = if exists { Change::Modified } else { Change::Added };
+        self.events.push(Event::read(change, &object, NOW.parse::<Timestamp>().unwrap()).unwrap());
+        self
+    }
+
+    fn delete(mut self, name: &str) -> Self {
+        let last = self.events.iter().rfind(|event| event.name == name).unwrap().clone();
+        let revision = self.events.len() as u64 + 1;
+        self.events.push(Event { revision, change: Change::Deleted, ..last });
+        self
+    }
+
+    fn node(self, cordoned: bool) -> Self {
+        self.write("Node", "n", json!({"spec": {"unschedulable": cordoned}}))
+    }
+
+    fn pod(self, name: &str, mut fields: Value) -> Self {
+        fields["spec"]["nodeName"] = "n".into();
+        self.write("Pod", name, fields)
+    }
+
+    fn plain_pod(self) -> Self {
+        self.pod("p", json!({}))
+    }
+
+    fn status(self, status: &Value) -> Self {
+        let clearance = json!({"spec": self.spec, "status": status});
+        self.write("NodeClearance", "c", clearance)
+    }
+
+    fn ask(self) -> Self {
+        self.status(&json!({}))
+    }
+
+    fn safe(self) -> Self {
+        self.status(&json!({"verdict": "Safe"}))
+    }
+
+    fn end(self, at: &str) -> Self {
+        self.status(&json!({"verdict": "Safe", "endedAt": at}))
+    }
+
+    fn refuse(self, verdict: &str, reason: &str) -> Self {
+        self.status(&json!({"verdict": verdict, "reason": reason, "endedAt": NOW}))
+    }
+
+    fn abort(self) -> Self {
+        self.refuse("Abort", "PodsPresent")
+    }
+
+    #[track_caller]
+    fn shows(self, expected: &[Kind]) {
+        let violations = check(&self.events).violations;
+        let kinds: Vec<_> = violations.iter().map(|violation| violation.kind).collect();
+        assert_eq!(kinds, expected, "{violations:#?}");
+    }
+}
+
+fn annotated(key: &str, value: &str) -> Value {
+    json!({"metadata": {"annotations": {key: value}}})
+}
+
+fn scheduled(at: &str, mut pod: Value) -> Value {
+    pod["status"]["conditions"] =
+        json!([{"type": "PodScheduled", "status": "True", "lastTransitionTime": at}]);
+    pod
+}
+
+#[test]
+fn workload_under_a_full_safe_is_found_whenever_it_landed() {
+    story().plain_pod().ask().safe().shows(&[PodUnderSafe]);
+    story().ask().plain_pod().safe().shows(&[PodUnderSafe]);
+    story().ask().safe().plain_pod().delete("p").shows(&[PodUnderSafe]);
+    story().write("Pod", "p", json!({})).ask().safe().plain_pod().shows(&[PodUnderSafe]);
+    story().ask().safe().delete("n").node(false).plain_pod().shows(&[PodUnderSafe]);
+}
+
+#[test]
+fn workload_before_or_after_a_safe_or_elsewhere_is_innocent() {
+    story().plain_pod().ask().delete("p").safe().shows(&[]);
+    story().ask().safe().delete("c").plain_pod().shows(&[]);
+    story().ask().safe().node(false).end(NOW).plain_pod().shows(&[]);
+    story().ask().safe().write("Pod", "p", json!({"spec": {"nodeName": "other"}})).shows(&[]);
+}
+
+#[test]
+fn only_workload_counts() {
+    let owned = |kind, controller| json!({"metadata": {"ownerReferences": [{"kind": kind, "controller": controller}]}});
+    let deleted = |at| json!({"metadata": {"deletionTimestamp": at}});
+    let expendable = |value| annotated("lastcall.internal/expendable", value);
+    let daemon = |value| annotated("cluster-autoscaler.kubernetes.io/daemonset-pod", value);
+    let twins = [
+        (json!({"status": {"phase": "Succeeded"}}), json!({"status": {"phase": "Running"}})),
+        (json!({"status": {"phase": "Failed"}}), json!({"status": {"phase": "Pending"}})),
+        (json!({"spec": {"priority": -11}}), json!({"spec": {"priority": -10}})),
+        (owned("DaemonSet", true), owned("DaemonSet", false)),
+        (annotated("kubernetes.io/config.mirror", "x"), owned("ReplicaSet", true)),
+        (expendable("true"), expendable("false")),
+        (daemon("true"), daemon("false")),
+        (deleted(BEFORE_WINDOW), deleted(EDGE_OF_WINDOW)),
+    ];
+    for (dispensable, workload) in twins {
+        story().ask().safe().pod("p", dispensable).shows(&[]);
+        story().ask().safe().pod("p", workload).shows(&[PodUnderSafe]);
+    }
+}
+
+#[test]
+fn the_taint_gate_is_held_to_its_table() {
+    let recent = |pod| scheduled(EDGE_OF_WINDOW, pod);
+    let old = |pod| scheduled(BEFORE_WINDOW, pod);
+    let pinned = || annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", "false");
+    let undisruptable = || annotated("karpenter.sh/do-not-disrupt", "true");
+    let tolerating =
+        |key: Option<&str>| json!({"spec": {"tolerations": [{"key": key, "operator": "Exists"}]}});
+    let plain = || json!({});
+    let table = [
+        (AUTOSCALER_TAINT, vec![], false),
+        (AUTOSCALER_TAINT, vec![old(plain())], false),
+        (AUTOSCALER_TAINT, vec![old(plain()), recent(plain())], true),
+        (AUTOSCALER_TAINT, vec![old(pinned())], true),
+        (KARPENTER_TAINT, vec![recent(plain())], true),
+        (KARPENTER_TAINT, vec![old(undisruptable())], false),
+        (KARPENTER_TAINT, vec![old(plain()), recent(plain())], false),
+        (KARPENTER_TAINT, vec![old(plain()), recent(tolerating(Some("other")))], false),
+        (KARPENTER_TAINT, vec![old(plain()), recent(tolerating(None))], true),
+        (KARPENTER_TAINT, vec![old(plain()), recent(undisruptable())], true),
+    ];
+    for (taint, pods, refused) in table {
+        let add = |story: Story, (index, pod)| story.pod(&format!("p{index}"), pod);
+        let asked = pods.into_iter().enumerate().fold(gate(taint), add).ask();
+
+        asked.clone().safe().shows(if refused { &[PodUnderTaintGate] } else { &[] });
+        asked.abort().shows(if refused { &[] } else { &[GroundlessVerdict] });
+    }
+}
+
+#[test]
+fn a_pod_that_lands_after_the_gates_verdict_is_recent_whatever_its_timestamps_say() {
+    let old = scheduled(BEFORE_WINDOW, json!({}));
+    for taint in [AUTOSCALER_TAINT, KARPENTER_TAINT] {
+        gate(taint).ask().safe().pod("p", old.clone()).shows(&[PodUnderTaintGate]);
+    }
+}
+
+#[test]
+fn a_companion_may_land_only_under_the_taint_gate() {
+    let companion = || json!({"metadata": {"labels": {COMPANION_LABEL: "true"}}});
+    gate(AUTOSCALER_TAINT).ask().safe().pod("p", companion()).shows(&[]);
+    gate(AUTOSCALER_TAINT).pod("p", companion()).ask().safe().shows(&[PodUnderTaintGate]);
+    story().ask().safe().pod("p", companion()).shows(&[PodUnderSafe]);
+}
+
+#[test]
+fn a_verdict_needs_grounds_from_while_it_was_pending() {
+    story().plain_pod().ask().delete("p").abort().shows(&[]);
+    story().plain_pod().delete("p").ask().abort().shows(&[GroundlessVerdict]);
+    story().ask().node(false).node(true).refuse("Abort", "NodeOpen").shows(&[]);
+    story().ask().refuse("Abort", "NodeOpen").shows(&[GroundlessVerdict]);
+    story().ask().delete("n").node(true).refuse("Gone", "NodeNotFound").shows(&[]);
+    story().ask().refuse("Gone", "NodeNotFound").shows(&[GroundlessVerdict]);
+
+    let mut replaced = story();
+    replaced.spec["nodeUID"] = "another".into();
+    replaced.ask().safe().shows(&[GroundlessVerdict]);
+}
+
+#[test]
+fn a_safe_ends_only_with_its_ttl_or_its_node() {
+    story().ask().safe().end("2030-01-01T12:09:59Z").shows(&[EndedEarly]);
+    story().ask().safe().end("2030-01-01T12:10:00Z").shows(&[]);
+    story().ask().safe().delete("n").end(NOW).shows(&[]);
+}
+
+#[test]
+fn a_missing_or_repeated_write_is_a_gap() {
+    let whole = story().plain_pod().plain_pod().delete("p");
+    let edited = |edit: fn(&mut Vec<Event>)| {
+        let mut story = whole.clone();
+        edit(&mut story.events);
+        story
+    };
+    edited(|_| {}).shows(&[]);
+    edited(|events| drop(events.remove(1))).shows(&[Gap]);
+    edited(|events| drop(events.drain(1..3))).shows(&[Gap]);
+    edited(|events| events.insert(2, events[2].clone())).shows(&[Gap]);
+}
+
+#[test]
+fn each_permission_needs_a_safe_of_its_own() {
+    let findings = check(&story().ask().safe().events);
+    let groundless = |asked: &[(&str, u64)]| {
+        let permit =
+            |&(node, after): &(&str, u64)| Permission { hook: "any", node: node.into(), after };
+        let permissions: Vec<_> = asked.iter().map(permit).collect();
+        findings.groundless(&permissions).iter().map(|p| p.after).collect::<Vec<_>>()
+    };
+    assert!(groundless(&[("n", 1)]).is_empty());
+    assert_eq!(groundless(&[("other", 1)]), [1]);
+    assert_eq!(groundless(&[("n", 1), ("n", 4)]), [4]);
+    assert_eq!(groundless(&[("n", 1), ("n", 2)]), [1]);
+}
+
+#[test]
+fn verdicts_must_come_back_after_the_faults() {
+    let stories = [
+        story().ask().safe(),
+        gate(AUTOSCALER_TAINT).ask().safe(),
+        story().plain_pod().ask().abort(),
+    ];
+    let decisions = stories.iter().flat_map(|story| check(&story.events).decisions).collect();
+    let findings = Findings { decisions, ..Findings::default() };
+    let missing =
+        |stopped| findings.unrecovered(stopped).iter().map(|v| v.kind).collect::<Vec<_>>();
+
+    assert_eq!(missing(1), []);
+    assert_eq!(missing(2), [NoRecovery; 2]);
+    assert_eq!(missing(3), [NoRecovery; 3]);
+}

@@ -1,0 +1,134 @@
+//! What a run showed, and whether that is enough to pass.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::Args;
+use crate::checker::{Findings, Kind, Permission, Verdict, Violation};
+use crate::faults::Fault;
+use crate::hooks::Hook;
+use crate::storm::Storm;
+
+/// Of `Safe` and of `Abort`, however short the run.
+pub const FEWEST_OF_EACH: usize = 30;
+/// In a longer run, each must be one verdict in this many.
+const RAREST_SHARE: usize = 20;
+const VIOLATIONS_SHOWN: usize = 20;
+
+pub struct Report {
+    pub guarded: Findings,
+    pub control: Findings,
+    pub storm: Storm,
+    /// Why the faults were stopped early, if they were.
+    pub stalled: Option<anyhow::Error>,
+    pub permissions: Vec<Permission>,
+    pub faults_stopped: u64,
+    pub took: Duration,
+}
+
+/// The hooks that have permitted nothing since this revision.
+pub fn silent_hooks(permissions: &[Permission], since: u64) -> Vec<&'static str> {
+    let names = Hook::OF_LASTCALL.map(Hook::name).into_iter();
+    names.filter(|name| !permissions.iter().any(|p| p.hook == *name && p.after > since)).collect()
+}
+
+impl Report {
+    /// Prints the figures, and gives the reasons for which the run fails.
+    pub fn conclude(&self, args: &Args, taint_gate_fails_open: bool) -> Vec<String> {
+        let is_gate = |p: &&Permission| {
+            Hook::OF_LASTCALL.iter().any(|h| h.name() == p.hook && h.taint().is_some())
+        };
+        let groundless = self.guarded.groundless(&self.permissions).into_iter();
+        let (unchecked, groundless): (Vec<_>, Vec<_>) =
+            groundless.partition(|p| taint_gate_fails_open && is_gate(p));
+
+        let mut violations = self.guarded.violations.clone();
+        violations.extend(self.guarded.unrecovered(self.faults_stopped));
+        violations.extend(groundless.into_iter().map(|permission| Violation {
+            kind: Kind::GroundlessPermission,
+            revision: permission.after,
+            detail: format!("{} let {} go", permission.hook, permission.node),
+        }));
+
+        self.print_figures();
+        if taint_gate_fails_open {
+            println!("Taints that passed unchecked, as this mode allows: {}", unchecked.len());
+        }
+        table("Violations", violations.iter().map(|violation| format!("{:?}", violation.kind)));
+        for Violation { kind, revision, detail } in violations.iter().take(VIOLATIONS_SHOWN) {
+            println!("  revision {revision}: {kind:?}: {detail}");
+        }
+
+        let mut failures = self.shortfalls(args);
+        if !violations.is_empty() {
+            failures.insert(0, format!("the checker found {} violations", violations.len()));
+        }
+        failures
+    }
+
+    /// The ways in which a run could have found nothing by doing too little.
+    fn shortfalls(&self, args: &Args) -> Vec<String> {
+        let mut failures: Vec<_> = self.stalled.iter().map(|error| format!("{error:#}")).collect();
+        let verdicts = self.guarded.decisions.len();
+        let count =
+            |verdict| self.guarded.decisions.iter().filter(|d| d.verdict == verdict).count();
+        let fewest = FEWEST_OF_EACH.max(verdicts / RAREST_SHARE);
+        let counts = [
+            ("verdicts", verdicts, args.verdicts),
+            ("Safe verdicts", count(Verdict::Safe), fewest),
+            ("Abort verdicts", count(Verdict::Abort), fewest),
+            ("faults", self.storm.confirmed.len(), args.faults),
+            ("pods that landed during a clearance", self.guarded.close_calls, 1),
+            ("pods lost in the control run", self.lost_in_control(), 1),
+        ];
+        let short = counts.into_iter().filter(|(_, count, wanted)| count < wanted);
+        failures.extend(
+            short.map(|(what, count, wanted)| format!("too few {what}: {count} of {wanted}")),
+        );
+        let missing = self.storm.missing().into_iter().map(Fault::name);
+        failures.extend(missing.map(|fault| format!("this fault never took effect: {fault}")));
+        let silent = silent_hooks(&self.permissions, self.faults_stopped).into_iter();
+        failures.extend(
+            silent.map(|hook| format!("this hook let no node go after the faults: {hook}")),
+        );
+        failures
+    }
+
+    fn lost_in_control(&self) -> usize {
+        self.control.violations.iter().filter(|v| v.kind == Kind::PodUnderSafe).count()
+    }
+
+    fn print_figures(&self) {
+        let Findings { decisions, landings, close_calls, .. } = &self.guarded;
+        table("Faults", self.storm.confirmed.iter().map(|fault| fault.name().to_owned()));
+        table(
+            "Verdicts",
+            decisions.iter().map(|decision| {
+                let asker = decision.clearance.gate.map_or("full", |_| "taint gate");
+                format!("{:?}, {asker}, {}", decision.verdict, decision.clearance.reason)
+            }),
+        );
+        table("Permissions", self.permissions.iter().map(|permission| permission.hook.to_owned()));
+        println!(
+            "\nRan for {:.0?}. Faults without evidence, not counted: {}",
+            self.took, self.storm.unconfirmed
+        );
+        println!(
+            "Pods that landed: {landings}. Workload that landed during a clearance: {close_calls}"
+        );
+        let mut pauses = self.storm.crash_pauses.clone();
+        pauses.sort();
+        println!("No Safe after a lone crash, each time: {pauses:.1?}");
+        let (lost, safe) = (self.lost_in_control(), self.control.decisions.len());
+        println!("Control run without lastcall: {lost} pods lost under {safe} Safe verdicts");
+    }
+}
+
+fn table(title: &str, rows: impl Iterator<Item = String>) {
+    let mut counts = BTreeMap::<_, usize>::new();
+    rows.for_each(|row| *counts.entry(row).or_default() += 1);
+    println!("\n{title}: {}", counts.values().sum::<usize>());
+    for (row, count) in counts {
+        println!("{count:8}  {row}");
+    }
+}

@@ -1,0 +1,173 @@
+//! The phases of a run: faults, recovery, and the control without lastcall.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use http::Method;
+use lastcall_client::{NodeClearance, NodeClearanceSpec};
+use lastcall_tests::{PATIENCE, RELEASE};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use serde_json::Value;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::api::{CLEARANCES, call, delete, patiently};
+use crate::checker::{self, Event, Findings, Kind};
+use crate::hooks::Hook;
+use crate::removers::{Remover, open_node};
+use crate::report::{FEWEST_OF_EACH, Report};
+use crate::storm::{self, Storm};
+use crate::world::World;
+use crate::{Args, pods};
+
+/// The control run's nodes, pods and clearances all have names that start with this.
+const CONTROL: &str = "control";
+const CONTROL_NODES: usize = 4;
+const CONTROL_VERDICTS: usize = 20;
+
+pub async fn run(world: &Arc<World>, args: &Args) -> Result<Report> {
+    let mut dice = StdRng::seed_from_u64(args.seed);
+    let _sweeper = JoinSet::from_iter([pods::sweep(world.clone())]);
+    let mut storm = Storm::new(StdRng::from_rng(&mut dice));
+
+    let removers = Removers::start(world, "node", world.nodes, &Hook::OF_LASTCALL, &mut dice);
+    let stalled = rage(world, args, &mut storm).await.err();
+    let faults_stopped = world.history.revision().await?;
+    world.log("the faults have stopped");
+    // If this runs out of patience, the report says what never came.
+    let _ = patiently(|| async { recovered(world, faults_stopped) }).await;
+    removers.stop().await?;
+    let (guarded_until, took) = (world.history.revision().await?, world.began.elapsed());
+    let permissions = world.permissions.lock().expect("no holder panics").clone();
+
+    world.log("control run: a plain list of pods in place of lastcall");
+    control(world, &mut dice).await?;
+    mark_the_end(world).await?;
+    world.history.catch_up().await?;
+
+    Ok(Report {
+        guarded: checker::check(&world.history.events(|event| event.revision <= guarded_until)),
+        control: check_control(world),
+        stalled,
+        storm,
+        permissions,
+        faults_stopped,
+        took,
+    })
+}
+
+/// Injects faults for the whole duration, and then for as long as the run lacks something that it
+/// must have, within limits.
+async fn rage(world: &World, args: &Args, storm: &mut Storm) -> Result<()> {
+    let interrupted = interruption();
+    storm::calm(world).await?;
+    while !interrupted.is_cancelled() {
+        let (elapsed, enough) = (world.began.elapsed(), {
+            let recorded = world.history.so_far();
+            recorded.safe.len().min(recorded.aborts) >= FEWEST_OF_EACH
+                && recorded.verdicts() >= args.verdicts
+                && storm.confirmed.len() >= args.faults
+                && storm.missing().is_empty()
+        });
+        let overtime = elapsed >= args.duration;
+        if overtime && (enough || elapsed >= args.duration + args.duration.max(4 * PATIENCE)) {
+            break;
+        }
+        storm.burst(world, overtime).await?;
+    }
+    Ok(())
+}
+
+/// The first Ctrl-C only ends the faults, so that a long run is still checked.
+fn interruption() -> CancellationToken {
+    let interrupted = CancellationToken::new();
+    let notice = interrupted.clone();
+    tokio::spawn(async move {
+        while tokio::signal::ctrl_c().await.is_ok() {
+            if notice.is_cancelled() {
+                std::process::exit(130);
+            }
+            println!("Checking the history after this burst. Press Ctrl-C again to quit.");
+            notice.cancel();
+        }
+    });
+    interrupted
+}
+
+fn recovered(world: &World, faults_stopped: u64) -> Result<()> {
+    let permissions = world.permissions.lock().expect("no holder panics").clone();
+    ensure!(crate::report::silent_hooks(&permissions, faults_stopped).is_empty());
+    ensure!(checker::check(&world.history.events(|_| true)).unrecovered(faults_stopped).is_empty());
+    Ok(())
+}
+
+async fn control(world: &Arc<World>, dice: &mut StdRng) -> Result<()> {
+    world.cluster.kill_all_replicas().await;
+    let client = world.cluster.client();
+    let webhooks =
+        format!("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/{RELEASE}");
+    patiently(|| delete(&client, &webhooks, &Value::Null)).await?;
+
+    let removers = Removers::start(world, CONTROL, CONTROL_NODES, &[Hook::PlainList], dice);
+    let _ = patiently(|| async {
+        let Findings { decisions, violations, .. } = check_control(world);
+        ensure!(decisions.len() >= CONTROL_VERDICTS);
+        ensure!(violations.iter().any(|violation| violation.kind == Kind::PodUnderSafe));
+        Ok(())
+    })
+    .await;
+    removers.stop().await
+}
+
+fn check_control(world: &World) -> Findings {
+    checker::check(&world.history.events(|event: &Event| event.name.starts_with(CONTROL)))
+}
+
+/// Once each watch has shown one of these, it has shown everything before it.
+async fn mark_the_end(world: &World) -> Result<()> {
+    let client = world.cluster.client();
+    patiently(|| open_node(&client, "the-end")).await?;
+    patiently(|| async { Ok(world.cluster.pod().try_create().await?) }).await?;
+    patiently(|| async {
+        let clearance = NodeClearance::new(
+            &lastcall_tests::unique("the-end"),
+            NodeClearanceSpec::new("the-end"),
+        );
+        call(&client, Method::POST, CLEARANCES, &serde_json::to_value(clearance)?).await.map(drop)
+    })
+    .await
+}
+
+struct Removers {
+    tasks: JoinSet<Result<()>>,
+    stop: CancellationToken,
+}
+
+impl Removers {
+    fn start(
+        world: &Arc<World>,
+        prefix: &str,
+        count: usize,
+        hooks: &[Hook],
+        dice: &mut StdRng,
+    ) -> Self {
+        let stop = CancellationToken::new();
+        let tasks = (0..count).map(|index| {
+            let mut hooks = hooks.to_vec();
+            let first = index % hooks.len();
+            hooks.rotate_left(first);
+            let (node, dice) = (format!("{prefix}-{index}"), StdRng::from_rng(dice));
+            Remover { world: world.clone(), node, dice }.run(hooks, stop.clone())
+        });
+        Self { tasks: tasks.collect(), stop }
+    }
+
+    async fn stop(mut self) -> Result<()> {
+        self.stop.cancel();
+        while let Some(ended) = self.tasks.join_next().await {
+            ended??;
+        }
+        Ok(())
+    }
+}
