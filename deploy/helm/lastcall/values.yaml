@@ -158,7 +158,7 @@ monitoring:
     labels:
       grafana_dashboard: "1"
 
-# error, warn, info or debug, or a filter such as "info,lastcall=debug".
+# error, warn, info, debug (also logs allowed placements) or trace (also the libraries).
 logLevel: info
 # More environment variables. Every server flag has one: LASTCALL_LEDGER_CAPACITY, for example.
 extraEnv: []

@@ -75,12 +75,12 @@ impl Events {
     }
 
     pub(super) fn push(&self, event: Event, clearance: Option<String>) {
-        let occurrence = Occurrences { clearance, ..self.occurrence(&event) };
+        let occurrence = Occurrences { clearance, ..self.occurrence() };
         self.enqueue(event, occurrence);
     }
 
     pub(super) fn push_once(&self, event: Event, once: Once) {
-        let occurrence = Occurrences { once: Some(once), ..self.occurrence(&event) };
+        let occurrence = Occurrences { once: Some(once), ..self.occurrence() };
         self.enqueue(event, occurrence);
     }
 
@@ -90,14 +90,13 @@ impl Events {
         }
     }
 
-    fn occurrence(&self, event: &Event) -> Occurrences {
-        let after_last_write = self.series.get(event).map(|s| s.written + PAUSE_BETWEEN_REPEATS);
+    fn occurrence(&self) -> Occurrences {
         let now = Timestamp::now();
         Occurrences {
             count: 1,
             first: now,
             last: now,
-            not_before: self.started.elapsed().max(after_last_write.unwrap_or_default()),
+            not_before: self.started.elapsed(),
             failed_writes: 0,
             clearance: None,
             once: None,
@@ -110,6 +109,23 @@ impl Events {
             None => self.pushed.notify_one(),
             Some(occurrences) => drop_counted(occurrences, &self.dropped_queue_full),
         }
+    }
+
+    /// The event to write now, if any, and whether nothing else waits.
+    fn next_due(&self) -> (Option<(Event, Occurrences)>, bool) {
+        let (mut queue, now) = (lock(&self.queue), self.started.elapsed());
+        let next = loop {
+            let Some((event, occurrences)) = queue.pop(now) else { break None };
+            match self.series.get(&event).map(|series| series.written + PAUSE_BETWEEN_REPEATS) {
+                // It has just left its place, so there is room.
+                Some(not_before) if not_before > now => {
+                    queue.push(event, Occurrences { not_before, ..occurrences });
+                }
+                _ => break Some((event, occurrences)),
+            }
+        };
+        self.writing.store(next.is_some(), SeqCst);
+        (next, queue.is_empty())
     }
 
     async fn write(&self, app: &App, event: &Event, new: &Occurrences) -> Result<(), ApiError> {
@@ -151,12 +167,7 @@ pub async fn write_queued(app: Arc<App>) -> Infallible {
     let events = &app.audit.events;
     let mut outage = Outage::of("write events");
     loop {
-        let (next, idle) = {
-            let mut queue = lock(&events.queue);
-            let next = queue.pop(events.started.elapsed());
-            events.writing.store(next.is_some(), SeqCst);
-            (next, queue.is_empty())
-        };
+        let (next, idle) = events.next_due();
         match next {
             None if idle => events.pushed.notified().await,
             None => {}

@@ -20,6 +20,8 @@ pub const MAX_REMOVALS_WAITING: usize = 5000;
 /// Kubernetes deletes a removed node's pods after about 40 s, so there is no use in trying longer.
 const ATTEMPTS: u32 = 10;
 const RETRY: Duration = Duration::from_secs(3);
+/// An autoscaler may delete a node before the watch has brought this member the verdict.
+const VERDICT_LAG: Duration = Duration::from_secs(1);
 /// Verdicts list pods too, and a mass removal must leave room for them.
 static LISTING: Semaphore = Semaphore::const_new(2);
 
@@ -28,19 +30,29 @@ struct Lost {
     owner: Option<String>,
 }
 
-pub fn node_removed(app: &Arc<App>, name: &str, node: &Node) {
-    let cover = app.clearances.cover(name, node, app.moment());
-    app.audit.metrics.nodes_removed(cover.is_some()).inc();
+pub fn node_removed(app: &Arc<App>, name: &str, node: Node) {
     app.audit.streaks.forget_node(name);
-    if cover.is_none() {
-        info!(node = name, "node removed without a clearance");
-    }
+    let (removed, noticed) = (app.moment(), Timestamp::now());
+    let cover = app.clearances.cover(name, &node, removed);
     let Ok(place) = Arc::clone(&app.audit.removals).try_acquire_owned() else {
+        app.audit.metrics.nodes_removed(cover.is_some()).inc();
         return warn!(node = name, "too many nodes removed at once to look for this one's pods");
     };
-    let (app, name, noticed) = (Arc::clone(app), name.to_owned(), Timestamp::now());
+    let (app, name) = (Arc::clone(app), name.to_owned());
     tokio::spawn(async move {
-        match list_with_retries(&app, &name, noticed).await {
+        let cover = async {
+            if cover.is_some() {
+                return cover;
+            }
+            sleep(VERDICT_LAG).await;
+            app.clearances.cover(&name, &node, removed)
+        };
+        let (cover, lost) = tokio::join!(cover, list_with_retries(&app, &name, noticed));
+        app.audit.metrics.nodes_removed(cover.is_some()).inc();
+        if cover.is_none() {
+            info!(node = name, "node removed without a clearance");
+        }
+        match lost {
             Ok(lost) => lost.into_iter().for_each(|lost| report(&app, &name, lost, cover.as_ref())),
             Err(error) => {
                 warn!(node = name, error = error.to_string(), "cannot look for lost pods");
@@ -55,9 +67,10 @@ async fn list_with_retries(
     node: &str,
     noticed: Timestamp,
 ) -> Result<Vec<Lost>, ApiError> {
+    let name_is_reused = || app.with_member(|member, _| member.nodes.get(node).is_some());
     let collect = |lost: &mut Vec<Lost>, pod: &Pod| {
-        // A pod that came later is on, or waiting for, a new node with the same name.
-        let was_there = pod.arrived_at().is_none_or(|at| at <= noticed || at == Timestamp::MAX);
+        // Clocks differ, so a pod's time alone must not excuse it: the last pod is the one that matters.
+        let was_there = pod.arrived_at().is_none_or(|at| at <= noticed) || !name_is_reused();
         if was_there && lost.len() < MAX_OTHERS && app.settings.workload.is_workload(pod, noticed) {
             let owner = pod.controller().map(|o| plain(&format!("{} {}", o.kind, o.name), 320));
             lost.push(Lost { pod: pod.id(), owner });

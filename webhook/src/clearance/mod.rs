@@ -32,7 +32,7 @@ pub async fn follow(app: Arc<App>) -> Infallible {
         let watch = async {
             let Some(lease_name) = lease_name else { return std::future::pending().await };
             let watch =
-                Watch { app: &app, resource: clearances(), labels: None, what: "watch clearances" };
+                Watch { app: &app, resource: clearances(), labels: None, what: "clearances" };
             watch.keep(store::Feed { app: &app, lease_name }).await
         };
         tokio::select! {

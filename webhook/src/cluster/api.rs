@@ -199,13 +199,13 @@ async fn collect(mut body: Body, max_bytes: usize) -> Result<Vec<u8>, ApiError> 
 
 /// Logs when a repeated call starts to fail and when it recovers, not on every try.
 pub struct Outage {
-    what: &'static str,
+    what: String,
     failing: bool,
 }
 
 impl Outage {
-    pub fn of(what: &'static str) -> Self {
-        Self { what, failing: false }
+    pub fn of(what: impl Into<String>) -> Self {
+        Self { what: what.into(), failing: false }
     }
 
     pub fn failed(&mut self, error: &ApiError) {

@@ -123,7 +123,7 @@ pub async fn with_provider_id(app: &App, id: &str) -> Result<Vec<(String, String
 
 pub async fn follow(app: Arc<App>) -> Infallible {
     let resource = resource::<v1::Node>(None);
-    Watch { app: &app, resource, labels: None, what: "watch nodes" }.keep(NodeStore(&app)).await
+    Watch { app: &app, resource, labels: None, what: "nodes" }.keep(NodeStore(&app)).await
 }
 
 struct NodeStore<'a>(&'a Arc<App>);
@@ -131,7 +131,7 @@ struct NodeStore<'a>(&'a Arc<App>);
 impl NodeStore<'_> {
     fn changed(&self, name: &str, removed: Option<Node>) {
         if let Some(node) = removed {
-            lost::node_removed(self.0, name, &node);
+            lost::node_removed(self.0, name, node);
         }
         self.0.clearances.node_changed(name);
     }

@@ -31,7 +31,7 @@ pub async fn list(app: &App) -> Result<Vec<String>, ApiError> {
 
 pub async fn follow(app: Arc<App>) -> Infallible {
     let labels = Some(MEMBER_LABEL.to_owned());
-    let watch = Watch { app: &app, resource: leases(&app), labels, what: "watch Leases" };
+    let watch = Watch { app: &app, resource: leases(&app), labels, what: "Leases" };
     tokio::select! {
         never = watch.keep(PeerStore { app: &app, listed: None }) => never,
         never = reap(&app) => never,

@@ -38,13 +38,14 @@ pub struct Watch<'a> {
     pub app: &'a App,
     pub resource: Request,
     pub labels: Option<String>,
-    /// Completes "cannot …" in the log.
+    /// The objects, for the log.
     pub what: &'static str,
 }
 
 impl Watch<'_> {
     pub async fn keep<S: Store>(self, mut store: S) -> Infallible {
-        let mut outage = Outage::of(self.what);
+        let mut outage = Outage::of(format!("watch {}", self.what));
+        let mut has_listed = false;
         let mut version = None;
         let mut retry = FIRST_RETRY;
         loop {
@@ -56,7 +57,12 @@ impl Watch<'_> {
                 self.watch(&mut store, &mut version).await
             };
             match result {
-                Ok(()) if listing => outage.worked(),
+                Ok(()) if listing => {
+                    outage.worked();
+                    if std::mem::replace(&mut has_listed, true) {
+                        tracing::info!("listed {} again, as the watch had expired", self.what);
+                    }
+                }
                 Ok(()) => {
                     outage.worked();
                     retry = FIRST_RETRY;
