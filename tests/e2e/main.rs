@@ -1,12 +1,20 @@
 //! End-to-end tests on the local cluster. They are one program, so that they can share clusters.
+mod callback;
 mod certificates;
 mod chart;
 mod clearances;
 mod client;
+mod events;
 mod go_client;
 mod grpc_proxy;
 mod image;
+mod limits;
 mod local_cluster;
+mod members;
 mod monitoring;
+mod placements;
 mod races;
 mod release;
+mod reviews;
+mod start_up;
+mod taint_gate;

@@ -45,7 +45,7 @@ impl Response {
 }
 
 impl Endpoint {
-    pub(crate) fn new(address: SocketAddr, ca_bundle: &[u8]) -> Self {
+    pub fn new(address: SocketAddr, ca_bundle: &[u8]) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca_bundle).flatten());
         let tls = ClientConfig::builder_with_provider(crypto())

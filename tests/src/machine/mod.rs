@@ -5,6 +5,7 @@ pub mod network;
 pub mod process;
 pub mod sandbox;
 pub mod tools;
+pub mod usage;
 
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};

@@ -3,6 +3,8 @@
 mod answer;
 mod placement;
 mod review;
+#[cfg(test)]
+mod review_tests;
 mod taint_gate;
 
 use std::sync::Arc;

@@ -193,3 +193,31 @@ async fn release(
         Err(error) => Err(Refusal::new(Cause::Unavailable, describe(error))),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn whatever_is_accepted_makes_a_valid_full_clearance(
+            name in "[a-z]{1,3}|.{0,4}", requester in "(?s).{0,300}", timeout in -5..700, cut in 0_usize..2,
+        ) {
+            let body = json!({"nodeName": name, "requester": requester, "timeoutSeconds": timeout}).to_string();
+            let valid = cut == 0 && is_object_name(&name) && (1..=600).contains(&timeout);
+
+            let decoded = decode(&body.as_bytes()[..body.len() - cut], "user");
+
+            prop_assert_eq!(decoded.is_ok(), valid);
+            if let Ok((spec, _)) = decoded {
+                let requester = spec.requester.unwrap();
+                prop_assert!(spec.taint_gate.is_none() && requester.len() <= 256 && !requester.contains('\n'));
+            }
+        }
+    }
+}

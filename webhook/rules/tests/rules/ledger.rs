@@ -1,0 +1,87 @@
+use lastcall_rules::WorkloadRule;
+use lastcall_rules::ledger::{Entry, EntryKind, Ledger};
+use lastcall_rules::pod::{Flag, Marks};
+use proptest::prelude::*;
+use serde_json::json;
+
+use crate::{annotated, noon, pod, secs, seeded};
+
+fn entry(node: &str, kind: EntryKind) -> Entry {
+    Entry { node: node.into(), pod: pod(json!({})).id(), kind }
+}
+
+fn binding(node: &str) -> Entry {
+    entry(node, EntryKind::Binding(Marks::default()))
+}
+
+#[test]
+fn only_the_pod_with_the_entrys_uid_settles_it() {
+    let create = entry("n", EntryKind::Create { resists_drain: false });
+    let mut no_uid = binding("n");
+    no_uid.pod.uid = None;
+    let unmarks =
+        entry("n", EntryKind::Binding(Marks { expendable: Some(Flag::False), ..Marks::default() }));
+    let bound = Some(json!({"spec": {"nodeName": "elsewhere"}}));
+    let namesake = Some(json!({"metadata": {"uid": "u2"}, "spec": {"nodeName": "elsewhere"}}));
+    let expendable = Some(annotated("lastcall.internal/expendable", "true"));
+    let deleting = Some(json!({"metadata": {"deletionTimestamp": "2026-01-01T12:00:00Z"}}));
+
+    for (entry, read, settled) in [
+        (&binding("n"), Some(json!({})), false),
+        (&binding("n"), bound.clone(), true),
+        (&binding("n"), expendable.clone(), true),
+        (&binding("n"), deleting, true),
+        (&binding("n"), namesake.clone(), true),
+        (&binding("n"), None, true),
+        (&unmarks, expendable, false),
+        (&create, bound.clone(), true),
+        (&create, namesake, false),
+        (&create, None, false),
+        (&no_uid, bound, false),
+        (&no_uid, None, false),
+    ] {
+        let is_settled =
+            entry.is_settled(read.clone().map(pod).as_ref(), WorkloadRule::default(), noon());
+        assert_eq!(is_settled, settled, "{entry:?} against {read:?}");
+    }
+}
+
+#[test]
+fn long_names_fill_the_ledger_sooner() {
+    let mut ledger = Ledger::new(10, secs(40));
+    let mut long = binding(&"n".repeat(253));
+    long.pod.name = "p".repeat(253).into();
+    (0..10).for_each(|_| ledger.write(long.clone(), secs(0)));
+
+    assert_eq!(ledger.len(secs(0)), 5, "each has 512 bytes of text, twice its share");
+    assert_eq!(ledger.entries_for("other", secs(39)), None);
+    assert_eq!(ledger.entries_for("other", secs(40)), Some(vec![]));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_read_has_every_live_placement_or_admits_that_it_has_not(
+        capacity in 1_usize..12,
+        writes in prop::collection::vec((0_u64..15, "[ab]"), 0..40),
+    ) {
+        let mut ledger = Ledger::new(capacity, secs(40));
+        let (mut now, mut written, mut ever_full) = (0, Vec::new(), false);
+        for (pause, node) in writes {
+            now += pause;
+            ledger.write(binding(&node), secs(now));
+            written.push((now, node));
+            written.retain(|(at, _)| now < at + 40);
+            ever_full |= written.len() > capacity;
+
+            prop_assert!(ledger.len(secs(now)) <= capacity);
+            prop_assert!(!ledger.is_empty(secs(now)));
+            match ledger.entries_for("a", secs(now)) {
+                Some(entries) => prop_assert_eq!(entries.len(), written.iter().filter(|(_, n)| n == "a").count()),
+                None => prop_assert!(ever_full),
+            }
+        }
+        prop_assert!(ledger.is_empty(secs(now + 40)));
+    }
+}

@@ -1,0 +1,240 @@
+use lastcall_rules::placement::{
+    Allowed, ClosedBy, Denial, Evidence, Need, Objection, Placement, Read, Route, Ruling,
+    Unavailable,
+};
+use lastcall_rules::pod::{Flag, Marks};
+use lastcall_rules::{Closure, Member, Node, Pod};
+use serde_json::json;
+
+use crate::{AUTOSCALER, annotated, at, member, node, pod, secs};
+
+fn binding() -> Placement {
+    Placement {
+        node: "n".into(),
+        pod: pod(json!({})).id(),
+        route: Route::Binding(Marks::default()),
+        dry_run: false,
+    }
+}
+
+fn create(creator: Option<&Pod>) -> Placement {
+    Placement {
+        route: Route::Create { pod: Box::new(pod(json!({}))), creator: creator.map(Pod::id) },
+        ..binding()
+    }
+}
+
+fn expendable() -> Pod {
+    pod(annotated("lastcall.internal/expendable", "true"))
+}
+
+fn knowing(node: Node) -> Member {
+    let mut member = member();
+    member.nodes.apply("n", node, secs(0));
+    member
+}
+
+fn closure(full: bool) -> Closure {
+    Closure { clearance: "c".to_owned(), full }
+}
+
+fn cleared(full: bool) -> Member {
+    let mut member = knowing(node(&[]));
+    member.close("n", "c", closure(full));
+    member
+}
+
+fn read(node: Read<Node>, pod: Read<Pod>) -> Evidence {
+    Evidence { node: Some(node), pod: Some(pod), creator: None }
+}
+
+fn tainted_with(pod: Pod) -> Evidence {
+    read(Read::Found(node(&[AUTOSCALER])), Read::Found(pod))
+}
+
+fn by_taint(objection: Objection) -> Denial {
+    Denial::Closed(ClosedBy::Taint(AUTOSCALER.to_owned()), objection)
+}
+
+fn by_clearance(objection: Objection) -> Ruling {
+    Ruling::Deny(Denial::Closed(ClosedBy::Clearance(closure(true)), objection))
+}
+
+/// The ruling, and how many entries it left.
+fn admit(
+    mut member: Member,
+    placement: &Placement,
+    evidence: &Evidence,
+) -> (Result<Ruling, Need>, usize) {
+    (member.admit(placement, evidence, at(1)), member.ledger.len(secs(1)))
+}
+
+const OPEN: Ruling = Ruling::Allow(Allowed::NodeOpen);
+const NOT_WORKLOAD: Ruling = Ruling::Allow(Allowed::NotWorkload);
+
+#[test]
+fn an_open_node_needs_no_read_and_gets_an_entry() {
+    let cordoned = || knowing(Node { cordoned: true, ..node(&[]) });
+    let dry_run = Placement { dry_run: true, ..binding() };
+
+    assert_eq!(admit(cordoned(), &binding(), &Evidence::default()), (Ok(OPEN), 1));
+    assert_eq!(admit(cordoned(), &create(None), &Evidence::default()), (Ok(OPEN), 1));
+    assert_eq!(admit(cordoned(), &dry_run, &Evidence::default()), (Ok(OPEN), 0));
+}
+
+#[test]
+fn a_cached_taint_denies_only_if_a_live_read_does_not_clear_it() {
+    let workload = || Read::Found(pod(json!({})));
+    let denied = |objection| (Ok(Ruling::Deny(by_taint(objection))), 0);
+    let tainted = || Read::Found(node(&[AUTOSCALER]));
+    for (evidence, expected) in [
+        (Evidence::default(), (Err(Need::Node), 0)),
+        (Evidence { node: Some(tainted()), ..Evidence::default() }, (Err(Need::Pod), 0)),
+        (read(Read::Found(node(&[])), workload()), (Ok(OPEN), 1)),
+        (read(tainted(), workload()), denied(Objection::Workload)),
+        (read(Read::Failed, workload()), denied(Objection::Workload)),
+        (read(tainted(), Read::Failed), denied(Objection::PodUnreadable)),
+        (read(tainted(), Read::Missing), denied(Objection::PodMissing)),
+        (tainted_with(expendable()), (Ok(NOT_WORKLOAD), 0)),
+    ] {
+        assert_eq!(
+            admit(knowing(node(&[AUTOSCALER])), &binding(), &evidence),
+            expected,
+            "{evidence:?}"
+        );
+    }
+}
+
+#[test]
+fn an_unknown_node_is_read() {
+    let only = |node| Evidence { node: Some(node), ..Evidence::default() };
+    let unreadable = Ruling::Unavailable(Unavailable::NodeUnreadable);
+
+    assert_eq!(
+        admit(member(), &binding(), &only(Read::Missing)),
+        (Ok(Ruling::Deny(Denial::NoSuchNode)), 0)
+    );
+    assert_eq!(admit(member(), &create(None), &only(Read::Missing)), (Ok(OPEN), 1));
+    assert_eq!(admit(member(), &binding(), &only(Read::Failed)), (Ok(unreadable), 1));
+}
+
+#[test]
+fn a_binding_without_the_pods_uid_may_be_for_a_namesake() {
+    let mut no_uid = binding();
+    no_uid.pod.uid = None;
+    let evidence = tainted_with(expendable());
+
+    assert_eq!(admit(knowing(node(&[AUTOSCALER])), &no_uid, &evidence), (Ok(NOT_WORKLOAD), 1));
+    assert_eq!(
+        admit(cleared(true), &no_uid, &evidence),
+        (Ok(by_clearance(Objection::UidUnverified)), 0)
+    );
+}
+
+#[test]
+fn a_bindings_annotations_count_over_the_pods() {
+    let marking = |flag| Placement {
+        route: Route::Binding(Marks { expendable: Some(flag), ..Marks::default() }),
+        ..binding()
+    };
+
+    assert_eq!(
+        admit(cleared(true), &marking(Flag::True), &tainted_with(pod(json!({})))).0,
+        Ok(NOT_WORKLOAD)
+    );
+    assert_eq!(
+        admit(cleared(true), &marking(Flag::False), &tainted_with(expendable())).0,
+        Ok(by_clearance(Objection::Workload))
+    );
+}
+
+#[test]
+fn a_clearance_that_arrives_during_a_read_wins_also_in_audit_mode() {
+    let mut member = knowing(Node { enforced: false, ..node(&[AUTOSCALER]) });
+    assert_eq!(member.admit(&binding(), &Evidence::default(), at(1)), Err(Need::Node));
+    member.close("n", "c", closure(true));
+
+    let untainted = read(Read::Found(node(&[])), Read::Found(pod(json!({}))));
+    assert_eq!(admit(member, &binding(), &untainted), (Ok(by_clearance(Objection::Workload)), 0));
+}
+
+#[test]
+fn audit_mode_allows_and_so_writes_the_ledger() {
+    let audited = Node { enforced: false, ..node(&[AUTOSCALER]) };
+    let evidence = read(Read::Found(audited.clone()), Read::Found(pod(json!({}))));
+
+    assert_eq!(
+        admit(knowing(audited), &binding(), &evidence),
+        (Ok(Ruling::WouldDeny(by_taint(Objection::Workload))), 1)
+    );
+}
+
+#[test]
+fn a_companion_comes_from_workload_on_the_same_node() {
+    let runner = pod(json!({"spec": {"nodeName": "n"}}));
+    let is_companion = |member, creator: Pod| {
+        let evidence =
+            Evidence { creator: Some(Read::Found(creator)), ..tainted_with(pod(json!({}))) };
+        admit(member, &create(Some(&runner)), &evidence)
+            == (Ok(Ruling::Allow(Allowed::Companion)), 1)
+    };
+    let tainted = || knowing(node(&[AUTOSCALER]));
+
+    assert!(is_companion(tainted(), runner.clone()));
+    assert!(is_companion(cleared(false), runner.clone()));
+    assert!(!is_companion(cleared(true), runner.clone()));
+    assert!(!is_companion(tainted(), pod(json!({"spec": {"nodeName": "other"}}))));
+    assert!(!is_companion(
+        tainted(),
+        pod(json!({"metadata": {"uid": "u2"}, "spec": {"nodeName": "n"}}))
+    ));
+    assert!(!is_companion(tainted(), pod(json!({"spec": {"nodeName": "n", "priority": -99}}))));
+}
+
+#[test]
+fn a_lapsed_member_still_denies_and_still_writes_the_ledger() {
+    let mut open = knowing(node(&[]));
+    assert_eq!(
+        open.admit(&binding(), &Evidence::default(), at(10)),
+        Ok(Ruling::Unavailable(Unavailable::NotJoined))
+    );
+    assert_eq!(open.ledger.len(secs(10)), 1);
+
+    let ruling = cleared(true).admit(&binding(), &tainted_with(pod(json!({}))), at(10));
+    assert_eq!(ruling, Ok(by_clearance(Objection::Workload)));
+}
+
+#[test]
+fn a_taint_ages_from_when_it_was_first_seen_across_relists() {
+    let mut member = knowing(node(&[AUTOSCALER]));
+    member.nodes.begin_relist();
+    member.nodes.apply("n", node(&[AUTOSCALER]), secs(500));
+    assert_eq!(member.nodes.end_relist(), []);
+    assert_eq!(member.nodes.stuck(secs(900)).count(), 0);
+    assert_eq!(member.nodes.stuck(secs(901)).count(), 1);
+
+    let mut renewed = node(&[AUTOSCALER]);
+    renewed.taints[0].value = "a second attempt".to_owned();
+    for fresh in [renewed, Node { uid: "n2".into(), ..node(&[AUTOSCALER]) }] {
+        assert!(member.nodes.closing_taint("n", &fresh, secs(901)).is_some(), "{fresh:?}");
+    }
+    member.nodes.apply("n", Node { deleting: true, ..node(&[AUTOSCALER]) }, secs(901));
+    assert_eq!(
+        member.nodes.stuck(secs(901)).count(),
+        0,
+        "a node that is being deleted is not stuck"
+    );
+}
+
+#[test]
+fn a_relist_reports_nodes_that_went_or_were_replaced_meanwhile() {
+    let mut member = knowing(node(&[]));
+    member.nodes.apply("gone", node(&[]), secs(0));
+
+    member.nodes.begin_relist();
+    assert_eq!(
+        member.nodes.apply("n", Node { uid: "n2".into(), ..node(&[]) }, secs(1)),
+        Some(node(&[]))
+    );
+    assert_eq!(member.nodes.end_relist(), [("gone".into(), node(&[]))]);
+}

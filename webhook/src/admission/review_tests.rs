@@ -1,0 +1,151 @@
+use clap::Parser;
+use lastcall_rules::TaintKeys;
+use lastcall_rules::placement::Route;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Value, json};
+
+use super::review::{NodeContext, Review, Subject};
+use crate::audit::metrics::Gate;
+use crate::flags::Flags;
+use crate::http::{Cause, Refusal};
+
+fn decode(body: &[u8], gate: Gate) -> Result<Review, Refusal> {
+    static FLAGS: std::sync::LazyLock<Flags> =
+        std::sync::LazyLock::new(|| Flags::parse_from(["lastcall", "--namespace=lastcall"]));
+    Review::decode(body, gate, NodeContext(&FLAGS, &TaintKeys::default()))
+}
+
+fn review(resource: &str, subresource: &str, operation: &str, object: &Value) -> Value {
+    json!({"request": {
+        "uid": "r1",
+        "resource": {"group": "", "resource": resource},
+        "subResource": subresource,
+        "operation": operation,
+        "namespace": "shop",
+        "userInfo": {"username": "system:serviceaccount:ci:runner", "extra": {
+            "authentication.kubernetes.io/pod-name": ["runner-1"],
+            "authentication.kubernetes.io/pod-uid": ["u0"],
+        }},
+        "object": object,
+        "oldObject": object,
+    }})
+}
+
+fn binding(resource: &str, subresource: &str) -> Value {
+    let metadata = json!({"name": "web", "uid": "u1", "annotations": {"a": "b"}});
+    review(resource, subresource, "CREATE", &json!({"metadata": metadata, "target": {"name": "n"}}))
+}
+
+fn create(node: &str) -> Value {
+    let metadata = json!({"name": "web", "uid": "u1", "creationTimestamp": null});
+    review(
+        "pods",
+        "",
+        "CREATE",
+        &json!({"metadata": metadata, "spec": {"nodeName": node}, "status": {}}),
+    )
+}
+
+fn node_update() -> Value {
+    let spec = json!({"taints": [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}, {"key": "gpu"}]});
+    review(
+        "nodes",
+        "",
+        "UPDATE",
+        &json!({"metadata": {"name": "n", "labels": {"a": "b"}}, "spec": spec}),
+    )
+}
+
+fn subject(review: &Value, gate: Gate) -> Subject {
+    decode(review.to_string().as_bytes(), gate).unwrap().subject
+}
+
+#[test]
+fn each_route_names_the_pod_and_only_the_older_one_loses_its_uid() {
+    for (review, uid) in [
+        (binding("pods", "binding"), Some("u1")),
+        (binding("bindings", ""), None),
+        (create("n"), Some("u1")),
+    ] {
+        let Subject::Placement(placement) = subject(&review, Gate::Placement) else {
+            panic!("{review}")
+        };
+        assert_eq!((&*placement.node, placement.pod.to_string()), ("n", "shop/web".to_owned()));
+        assert_eq!(placement.pod.uid.as_deref(), uid);
+        if let Route::Create { creator, .. } = placement.route {
+            assert_eq!(creator.unwrap().to_string(), "ci/runner-1");
+        }
+    }
+}
+
+#[test]
+fn only_a_dry_run_is_a_canary() {
+    let mut canary = binding("pods", "binding");
+    canary["request"]["object"]["metadata"]["name"] = "lastcall-canary".into();
+    assert!(matches!(subject(&canary, Gate::Placement), Subject::Placement(_)));
+    canary["request"]["dryRun"] = true.into();
+    assert!(matches!(subject(&canary, Gate::Placement), Subject::Canary));
+}
+
+#[test]
+fn what_a_gate_does_not_judge_passes() {
+    for (review, gate) in [
+        (create(""), Gate::Placement),
+        (create("n"), Gate::Taint),
+        (node_update(), Gate::Placement),
+    ] {
+        assert!(matches!(subject(&review, gate), Subject::Other), "{review}");
+    }
+}
+
+fn samples() -> impl Strategy<Value = (Value, Gate)> {
+    let placements = [binding("pods", "binding"), binding("bindings", ""), create("n")];
+    let samples = placements.into_iter().map(|review| (review, Gate::Placement));
+    prop::sample::select(samples.chain([(node_update(), Gate::Taint)]).collect::<Vec<_>>())
+}
+
+/// Adds the field to every object that is a struct in the API. Labels are a map of strings.
+fn add_everywhere(value: &mut Value, field: &Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| add_everywhere(item, field)),
+        Value::Object(fields) => {
+            let structs = fields.iter_mut().filter(|(name, _)| *name != "labels");
+            structs.for_each(|(_, inner)| add_everywhere(inner, field));
+            fields.insert("aFieldFromTheFuture".to_owned(), field.clone());
+        }
+        _ => {}
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn fields_of_a_newer_kubernetes_change_nothing((review, gate) in samples(), text: String, depth in 0..200) {
+        let mut newer = review.clone();
+        add_everywhere(&mut newer, &(0..depth).fold(json!(text), |inner, _| json!([inner])));
+        prop_assert_eq!(format!("{:?}", subject(&newer, gate)), format!("{:?}", subject(&review, gate)));
+    }
+
+    #[test]
+    fn a_review_that_is_cut_short_is_refused((review, gate) in samples(), cut: prop::sample::Index) {
+        let body = review.to_string().into_bytes();
+        let refusal = decode(&body[..cut.index(body.len())], gate).unwrap_err();
+        prop_assert_eq!(refusal.cause, Cause::Malformed);
+    }
+
+    #[test]
+    fn a_damaged_review_is_decoded_or_refused_in_plain_words(
+        (review, gate) in samples(),
+        damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
+    ) {
+        let mut body = review.to_string().into_bytes();
+        for (place, byte) in damage {
+            *place.get_mut(&mut body) = byte;
+        }
+        if let Err(Refusal { message, .. }) = decode(&body, gate) {
+            prop_assert!(message.starts_with("not a valid AdmissionReview") && !message.contains(char::is_control));
+        }
+    }
+}
