@@ -10,7 +10,7 @@ ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: build test test-package lint demo chaos crd image
+.PHONY: build test test-package lint demo chaos model-check bench bench-quick bench-soak bench-large crd image
 
 build:
 	cargo build --workspace --locked
@@ -43,6 +43,13 @@ FAULTS ?= 0
 chaos: build
 	$(BIN)/chaos --seed=$(SEED) --duration=$(DURATION) --mode=$(MODE) --nodes=24 \
 		--verdicts=$(VERDICTS) --faults=$(FAULTS)
+
+model-check:
+	cargo test --workspace --locked --test model_check -- --include-ignored --nocapture
+
+bench bench-quick bench-soak bench-large:
+	cargo build --workspace --locked --release --bins --examples
+	@$(dir $(BIN))release/bench $(or $(patsubst bench-%,%,$(filter bench-%,$@)),full)
 
 crd: build
 	$(BIN)/print-crd > deploy/helm/lastcall/files/crd.json

@@ -6,12 +6,31 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::ResourceExt;
+use kube::api::PostParams;
 use kube::runtime::reflector::Store;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use super::{Replica, StandIns, TICK};
-use crate::https;
+use crate::{Cluster, from_json, https};
+
+/// On a Service that leads to a fixed address, and not to replicas.
+const BACKEND_ANNOTATION: &str = "tests.lastcall.internal/backend";
+
+impl Cluster {
+    /// Puts a Service in lastcall's namespace in front of a server, and gives the Service's port.
+    pub async fn add_service_for(&self, name: &str, backend: SocketAddr) -> u16 {
+        let port = self.free_address().port();
+        let service = from_json(serde_json::json!({
+            "metadata": {"name": name, "annotations": {BACKEND_ANNOTATION: backend}},
+            "spec": {"ports": [{"port": port}]},
+        }));
+        let services = self.release_api::<Service>();
+        services.create(&PostParams::default(), &service).await.expect("create a Service");
+        port
+    }
+}
 
 #[derive(Clone)]
 pub enum Routing {
@@ -83,11 +102,15 @@ async fn balance(
             else {
                 continue;
             };
+            if let Some(backend) = service.annotations().get(BACKEND_ANNOTATION) {
+                backends.push((backend.parse().expect("an address"), None));
+                continue;
+            }
             let replicas = stand_ins.replicas().into_iter().filter(|replica| {
                 let ready = replica.is_ready() || matches!(routing, Routing::Pinned(_));
                 ready && routing.permits(replica) && selects(&service, replica)
             });
-            backends.extend(replicas.filter_map(|one| Some((one.resolve(&target)?, one))));
+            backends.extend(replicas.filter_map(|one| Some((one.resolve(&target)?, Some(one)))));
         }
         if !backends.is_empty() {
             let (backend, replica) = backends.swap_remove(turn % backends.len());
@@ -97,7 +120,7 @@ async fn balance(
             stand_ins.spawn(async move {
                 tokio::select! {
                     _ = splice(client, backend) => {}
-                    _ = routing.wait_for(|routing| !routing.permits(&replica)) => {}
+                    _ = routing.wait_for(|routing| replica.as_ref().is_some_and(|one| !routing.permits(one))) => {}
                 }
             });
         }

@@ -1,0 +1,105 @@
+//! Measures lastcall beside its alternatives on the local cluster. See docs/performance.md.
+
+mod binds;
+mod contenders;
+mod direct;
+mod plot;
+mod population;
+mod report;
+mod samples;
+mod standalone;
+mod verdicts;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use lastcall_tests::{Cluster, repository};
+
+use crate::contenders::Contenders;
+use crate::population::Population;
+use crate::report::Report;
+
+#[derive(Parser)]
+struct Arguments {
+    form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Form {
+    /// 100 and 1,000 nodes, with 4,000 pods.
+    Quick,
+    /// 100, 1,000 and 5,000 nodes, with 20,000 pods.
+    Full,
+    /// Only memory, for ten minutes, at 5,000 nodes.
+    Soak,
+    /// 5,000 nodes with 150,000 pods.
+    Large,
+}
+
+struct Plan {
+    sizes: &'static [usize],
+    pods: usize,
+    /// Of each contender, in each round.
+    binds: usize,
+    memory_run: Duration,
+}
+
+/// Each measurement is repeated this often, with the contenders taking turns.
+const ROUNDS: usize = 5;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Arguments { form } = Arguments::parse();
+    let seconds = Duration::from_secs;
+    let plan = match form {
+        Form::Quick => Plan { sizes: &[100, 1000], pods: 4000, binds: 60, memory_run: seconds(0) },
+        Form::Full => {
+            Plan { sizes: &[100, 1000, 5000], pods: 20_000, binds: 280, memory_run: seconds(110) }
+        }
+        Form::Soak => Plan { sizes: &[5000], pods: 0, binds: 0, memory_run: seconds(600) },
+        Form::Large => Plan { sizes: &[5000], pods: 150_000, binds: 280, memory_run: seconds(140) },
+    };
+    let began = Instant::now();
+    let progress = |step: &str| eprintln!("{:>5.0}s  {step}", began.elapsed().as_secs_f64());
+
+    progress("starting the local cluster");
+    let cluster = Cluster::builder().production_timings().audit_log().cold().start().await;
+    let contenders = Contenders::install(&cluster).await;
+    progress(&format!("creating {} pods", plan.pods));
+    let mut population = Population::with_pods(&cluster, plan.pods).await;
+
+    let mut report = Report::default();
+    for &size in plan.sizes {
+        progress(&format!("growing to {size} nodes"));
+        population.grow_to(size).await;
+        let _heartbeats = population.heartbeats();
+        cluster.wait_until_protecting().await;
+        report.begin_column(size);
+        if plan.binds > 0 {
+            contenders.wait_until_called(&population).await;
+            progress("binds");
+            binds::measure(&mut population, plan.binds, &mut report).await;
+            progress("verdicts");
+            verdicts::measure(&mut population, &mut report).await;
+            progress("start-up and direct reviews");
+            direct::start_up(&population, &mut report).await;
+            direct::throughput(&population, &contenders, &mut report).await;
+        }
+        if Some(&size) == plan.sizes.last() && !plan.memory_run.is_zero() {
+            progress(&format!("memory, for {:?}", plan.memory_run));
+            direct::memory(&population, plan.memory_run, &mut report).await;
+        }
+    }
+    progress("done");
+
+    println!("\n{} pods, Kubernetes 1.{}\n\n{report}", plan.pods, cluster.minor_version());
+    if plan.sizes.len() > 1 {
+        let path = repository().join("target/bind-latency.svg");
+        std::fs::create_dir_all(repository().join("target")).expect("create target/");
+        std::fs::write(&path, plot::latency_against_size(&report.latencies))
+            .expect("write the chart");
+        println!("Latency against cluster size is drawn in {}", path.display());
+    }
+    if report.misses() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
