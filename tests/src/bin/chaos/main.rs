@@ -11,6 +11,7 @@ mod removers;
 mod report;
 mod run;
 mod storm;
+mod throttle;
 mod world;
 
 use std::path::PathBuf;
@@ -31,7 +32,7 @@ struct Args {
     duration: Duration,
     #[arg(long, default_value = "strict")]
     mode: Mode,
-    /// How many nodes are being removed at once
+    /// The most nodes that are being removed at once. A slow machine gets fewer
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=200))]
     nodes: u16,
     /// Fail with fewer verdicts than this

@@ -1,6 +1,7 @@
 //! A node, and an autoscaler that tries to remove it again and again while pods aim at it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,7 +10,7 @@ use kube::Client;
 use rand::RngExt;
 use rand::rngs::StdRng;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{CLEARANCES, NODES, call, delete, get, has_code, revision};
@@ -34,6 +35,7 @@ enum Ending {
 
 pub struct Remover {
     pub world: Arc<World>,
+    pub index: usize,
     pub node: String,
     pub dice: StdRng,
 }
@@ -42,7 +44,9 @@ impl Remover {
     /// Takes the hooks in turn.
     pub async fn run(mut self, hooks: Vec<Hook>, stop: CancellationToken) -> Result<()> {
         for hook in hooks.into_iter().cycle().take_while(|_| !stop.is_cancelled()) {
-            if self.round(hook).await.is_err() {
+            if self.index >= self.world.active_removers.load(Relaxed)
+                || self.round(hook).await.is_err()
+            {
                 sleep(Duration::from_millis(300)).await;
             }
         }
@@ -52,9 +56,7 @@ impl Remover {
     async fn round(&mut self, hook: Hook) -> Result<()> {
         let world = self.world.clone();
         let client = world.any_client(&mut self.dice);
-        let began = Instant::now();
         let node = open_node(client, &self.node).await?;
-        sleep(rest(began.elapsed())).await;
         let ending = match self.dice.random_range(0..20) {
             // Nothing else would end its `Safe`.
             _ if hook == Hook::PlainList => Ending::Release,
@@ -107,11 +109,6 @@ impl Remover {
             Visit::new(&self.world, &self.node, &mut self.dice).start(delay);
         }
     }
-}
-
-/// Eases off when the machine is slow. Overloaded, it would give nothing but `Unknown`.
-fn rest(latency: Duration) -> Duration {
-    (latency.saturating_sub(Duration::from_millis(60)) * 15).min(Duration::from_secs(4))
 }
 
 /// Registers the node if it is gone, and takes its cordon and taints away.

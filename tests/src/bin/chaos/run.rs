@@ -19,7 +19,7 @@ use crate::removers::{Remover, open_node};
 use crate::report::{FEWEST_OF_EACH, Report};
 use crate::storm::{self, Storm};
 use crate::world::World;
-use crate::{Args, pods};
+use crate::{Args, pods, throttle};
 
 /// The control run's nodes, pods and clearances all have names that start with this.
 const CONTROL: &str = "control";
@@ -29,6 +29,7 @@ const CONTROL_VERDICTS: usize = 20;
 pub async fn run(world: &Arc<World>, args: &Args) -> Result<Report> {
     let mut dice = StdRng::seed_from_u64(args.seed);
     let _sweeper = JoinSet::from_iter([pods::sweep(world.clone())]);
+    let _throttle = JoinSet::from_iter([throttle::govern(world.clone())]);
     let mut storm = Storm::new(StdRng::from_rng(&mut dice));
 
     let removers = Removers::start(world, "node", world.nodes, &Hook::OF_LASTCALL, &mut dice);
@@ -158,7 +159,7 @@ impl Removers {
             let first = index % hooks.len();
             hooks.rotate_left(first);
             let (node, dice) = (format!("{prefix}-{index}"), StdRng::from_rng(dice));
-            Remover { world: world.clone(), node, dice }.run(hooks, stop.clone())
+            Remover { world: world.clone(), index, node, dice }.run(hooks, stop.clone())
         });
         Self { tasks: tasks.collect(), stop }
     }

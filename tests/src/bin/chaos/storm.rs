@@ -1,6 +1,7 @@
 //! When faults happen: in bursts that overlap, each followed by a wait for `Safe` to come back.
 //! Without those waits there would be few verdicts worth checking.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,6 +15,7 @@ use crate::api::patiently;
 use crate::faults::Fault;
 use crate::world::{REPLICAS, World, millis};
 
+const FEWEST_SAFE: usize = 6;
 const LARGEST_BURST: usize = 5;
 
 pub struct Storm {
@@ -93,9 +95,10 @@ impl Storm {
     }
 }
 
-/// Waits for as many `Safe` verdicts as there are nodes.
+/// Waits for as many `Safe` verdicts as there are removers at work.
 pub async fn calm(world: &World) -> Result<()> {
-    let wanted = world.history.so_far().safe.len() + world.nodes;
+    let wanted =
+        world.history.so_far().safe.len() + world.active_removers.load(Relaxed).max(FEWEST_SAFE);
     patiently(|| async {
         (world.history.so_far().safe.len() >= wanted)
             .then_some(())
