@@ -39,6 +39,10 @@ impl Fault {
         Self::ReuseNodeName,
     ];
 
+    /// Kept brief, these leave the members warm, so they strike while `Safe` is being written.
+    pub const MILD: [Self; 4] =
+        [Self::StallWatch, Self::PauseReplica, Self::HoldPlacements, Self::ReuseNodeName];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::KillReplica => "kill a replica",
@@ -53,11 +57,12 @@ impl Fault {
         }
     }
 
-    /// Gives the evidence that it took effect.
+    /// Gives the evidence that it took effect. A `brief` outage is too short to cost a member its Lease.
     pub async fn inject(
         self,
         world: &World,
         replica: &Replica,
+        brief: bool,
         dice: &mut StdRng,
     ) -> Result<String> {
         match self {
@@ -73,15 +78,15 @@ impl Fault {
                 ensure!(status.success(), "it ended with {status}");
                 replaced(replica, pid).await
             }
-            Self::PauseReplica => pause(replica, outage(dice)).await,
+            Self::PauseReplica => pause(replica, outage(dice, brief)).await,
             Self::CutOffReplica => {
                 replica.cut_off();
-                hold_back(replica, "requests and answers", outage(dice)).await
+                hold_back(replica, "requests and answers", outage(dice, brief)).await
             }
             Self::StallWatch => {
                 let resource = ["nodeclearances", "nodes", "leases"][dice.random_range(0..3)];
                 replica.stall_watch(resource);
-                hold_back(replica, &format!("watches of {resource}"), outage(dice)).await
+                hold_back(replica, &format!("watches of {resource}"), outage(dice, brief)).await
             }
             Self::RestartApiServer => {
                 restart_api_server(world, dice.random_range(0..API_SERVERS)).await
@@ -100,7 +105,10 @@ impl Fault {
 }
 
 /// Shorter than the Lease, longer than it, or so long that peers delete the Lease.
-fn outage(dice: &mut StdRng) -> Duration {
+fn outage(dice: &mut StdRng, brief: bool) -> Duration {
+    if brief {
+        return millis(dice, 500..2000);
+    }
     let range = [500..3000, 500..3000, 4000..7000, 11_000..13_000][dice.random_range(0..4)].clone();
     millis(dice, range)
 }

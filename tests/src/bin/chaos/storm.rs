@@ -1,5 +1,5 @@
 //! When faults happen: in bursts that overlap, each followed by a wait for `Safe` to come back.
-//! Without those waits there would be few verdicts worth checking.
+//! Without those waits there would be few verdicts worth checking. Every other burst is mild.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -41,7 +41,9 @@ impl Storm {
 
     /// With `only_missing`, it brings the kinds that have yet to take effect, if there are any.
     pub async fn burst(&mut self, world: &World, only_missing: bool) -> Result<()> {
-        let faults = self.deal(only_missing);
+        self.bursts += 1;
+        let brief = self.bursts.is_multiple_of(2) && (!only_missing || self.missing().is_empty());
+        let faults = if brief { Fault::MILD.into() } else { self.deal(only_missing) };
         let (replicas, first) = (world.cluster.replicas(), self.dice.random_range(0..REPLICAS));
         let safe_before = world.history.so_far().safe.len();
 
@@ -51,7 +53,7 @@ impl Storm {
             async move {
                 sleep(millis(&mut dice, 0..1500)).await;
                 world.log(&format!("{}...", fault.name()));
-                let evidence = fault.inject(world, replica, &mut dice).await;
+                let evidence = fault.inject(world, replica, brief, &mut dice).await;
                 world.log(&match &evidence {
                     Ok(evidence) => format!("{}: confirmed: {evidence}", fault.name()),
                     Err(error) => format!("{}: not counted: {error:#}", fault.name()),
@@ -78,8 +80,7 @@ impl Storm {
     }
 
     fn deal(&mut self, only_missing: bool) -> Vec<Fault> {
-        self.bursts += 1;
-        if self.bursts % 8 == 1 {
+        if self.bursts % 16 == 1 {
             return vec![Fault::KillReplica];
         }
         if only_missing && !self.missing().is_empty() {
@@ -90,8 +91,7 @@ impl Storm {
             self.deck = Fault::ALL.into();
             self.deck.shuffle(&mut self.dice);
         }
-        let size = self.dice.random_range(3..=LARGEST_BURST);
-        self.deck.split_off(self.deck.len().saturating_sub(size))
+        self.deck.split_off(self.deck.len().saturating_sub(LARGEST_BURST))
     }
 }
 

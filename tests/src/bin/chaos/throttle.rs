@@ -14,7 +14,7 @@ use crate::world::{API_SERVERS, World};
 pub const FEWEST_ACTIVE: usize = 2;
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
 /// A verdict takes about ten calls in a row, and the taint gate has 2 s for it.
-const SLOW: Duration = Duration::from_millis(80);
+const SLOW: Duration = Duration::from_millis(100);
 
 /// Puts one more remover to work after each quick read, and rests a third after a slow one.
 pub async fn govern(world: Arc<World>) {
