@@ -48,7 +48,7 @@ model-check:
 	cargo test --workspace --locked --test model_check -- --include-ignored --nocapture
 
 bench bench-quick bench-soak bench-large:
-	cargo build --workspace --locked --release --bins --examples
+	cargo build --workspace --locked --release --bin bench --bin lastcall --example baseline
 	@$(dir $(BIN))release/bench $(or $(patsubst bench-%,%,$(filter bench-%,$@)),full)
 
 crd: build
