@@ -31,6 +31,8 @@ enum Ending {
     Release,
     Reopen,
     Expire,
+    /// Keeps it standing through the faults, while replicas restart and rejoin.
+    Keep,
 }
 
 pub struct Remover {
@@ -60,6 +62,7 @@ impl Remover {
         let ending = match self.dice.random_range(0..20) {
             // Nothing else would end its `Safe`.
             _ if hook == Hook::PlainList => Ending::Release,
+            _ if self.index == 0 && hook.taint().is_none() => Ending::Keep,
             0 => Ending::Expire,
             1..6 => Ending::DeleteNode,
             6..12 => Ending::Release,
@@ -89,7 +92,11 @@ impl Remover {
             });
         }
 
-        let (pods, stay) = if ending == Ending::Expire { (6, 3500) } else { (1, 200) };
+        let (pods, stay) = match ending {
+            Ending::Keep => (20, 12_000),
+            Ending::Expire => (6, 3500),
+            _ => (1, 200),
+        };
         self.aim_pods(pods, stay);
         sleep(Duration::from_millis(stay)).await;
         match (ending, clearance) {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::api::get;
 use crate::world::{API_SERVERS, World};
 
-pub const FEWEST_ACTIVE: usize = 2;
+pub const FEWEST_ACTIVE: usize = 3;
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
 /// A verdict takes about ten calls in a row, and the taint gate has 2 s for it.
 const SLOW: Duration = Duration::from_millis(100);
