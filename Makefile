@@ -40,9 +40,10 @@ MODE ?= strict
 VERDICTS ?= 0
 FAULTS ?= 0
 
-chaos: build
-	$(BIN)/chaos --seed=$(SEED) --duration=$(DURATION) --mode=$(MODE) --nodes=24 \
-		--verdicts=$(VERDICTS) --faults=$(FAULTS)
+chaos:
+	cargo build --workspace --locked --release --bin chaos --bin lastcall --bin kubectl-lastcall
+	$(dir $(BIN))release/chaos --seed=$(SEED) --duration=$(DURATION) --mode=$(MODE) \
+		--nodes=24 --verdicts=$(VERDICTS) --faults=$(FAULTS)
 
 model-check:
 	cargo test --workspace --locked --test model_check -- --include-ignored --nocapture
