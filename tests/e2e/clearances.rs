@@ -166,7 +166,9 @@ async fn a_crowded_node_is_read_to_its_last_page() {
                 let pod = cluster.pod().place(node, Route::NodeName).await.unwrap();
                 cluster.set_phase(&pod, "Succeeded").await;
             } else {
-                cluster.pod().of_daemon_set().place(node, Route::NodeName).await.unwrap();
+                // Together they are too large for one page.
+                let agent = cluster.pod().of_daemon_set().annotated("padding", &"x".repeat(8000));
+                agent.place(node, Route::NodeName).await.unwrap();
             }
         })
         .await;

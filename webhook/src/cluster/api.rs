@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-const MAX_ANSWER_BYTES: usize = 64 << 20;
+pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 const MAX_ERROR_BYTES: usize = 512;
 
 pub type Call = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
@@ -27,6 +27,8 @@ pub enum ApiError {
     Refused(Box<Status>),
     #[error("no answer from the API server within {0:?}")]
     Timeout(Duration),
+    #[error("an answer from the API server is over {0} bytes")]
+    TooLarge(usize),
     #[error("{0}")]
     Broken(String),
 }
@@ -121,11 +123,21 @@ impl Lane {
     pub async fn list<T: DeserializeOwned>(
         &self,
         of: &Request,
+        params: ListParams,
+        each: impl FnMut(T),
+    ) -> Result<String, ApiError> {
+        self.list_within(of, params, MAX_ANSWER_BYTES, each).await
+    }
+
+    pub async fn list_within<T: DeserializeOwned>(
+        &self,
+        of: &Request,
         mut params: ListParams,
+        max_page_bytes: usize,
         mut each: impl FnMut(T),
     ) -> Result<String, ApiError> {
         loop {
-            let page: Page<T> = self.call(of.list(&params)).await?;
+            let page: Page<T> = self.call_within(of.list(&params), max_page_bytes).await?;
             page.items.into_iter().flatten().for_each(&mut each);
             if page.metadata.next.is_empty() {
                 return Ok(page.metadata.resource_version);
@@ -189,7 +201,7 @@ async fn collect(mut body: Body, max_bytes: usize) -> Result<Vec<u8>, ApiError> 
     while let Some(frame) = body.frame().await {
         if let Some(data) = frame.map_err(ApiError::broken)?.data_ref() {
             if bytes.len() + data.len() > max_bytes {
-                return Err(ApiError::Broken(format!("an API answer is over {max_bytes} bytes")));
+                return Err(ApiError::TooLarge(max_bytes));
             }
             bytes.extend_from_slice(data);
         }

@@ -44,7 +44,7 @@ impl Cluster {
             clearances: lane(32, 10),
             auth: lane(8, 5),
             node_search: lane(1, 15),
-            pods: PodLister::new(lane(4, 30), lane(32, 5)),
+            pods: PodLister::new(lane(2, 30), lane(32, 5)),
             hook_client: lastcall_client::Client::new(client.clone()),
         }
     }

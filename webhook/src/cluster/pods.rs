@@ -1,6 +1,6 @@
 //! Reading pods. The server never watches them, so every answer here is fresh.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1;
@@ -9,16 +9,21 @@ use lastcall_client::internal::CANARY_POD;
 use lastcall_rules::text::is_object_name;
 use lastcall_rules::{Pod, PodId};
 use serde::de::IgnoredAny;
-use tokio::time::sleep;
+use tokio::sync::{AcquireError, Notify, Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::api::{ApiError, Lane, Page, resource};
+use super::api::{ApiError, Lane, MAX_ANSWER_BYTES, Page, resource, within};
+use crate::app::lock;
 
-const PAGE_SIZE: u32 = 500;
-/// The watch cache cannot page. A node with more than this is left to the paged list.
-const MAX_CACHED_BYTES: usize = 4 << 20;
+const LARGE_PAGE: u32 = 10_000;
+const SMALL_PAGE: u32 = 250;
+/// A node with more pods than fit in this is left to the small pages. The watch cache has none.
+const ONE_ANSWER_BYTES: usize = 4 << 20;
 /// A consistent list that is done by then needs no help, and the API server is spared the rest.
 const SCAN_HEAD_START: Duration = Duration::from_millis(25);
 const CACHE_HEAD_START: Duration = Duration::from_millis(500);
+const SCANS_AT_ONCE: usize = 2;
+const SCAN_DEADLINE: Duration = Duration::from_secs(60);
 
 pub async fn read(lane: &Lane, pod: &PodId) -> Result<Option<Pod>, ApiError> {
     if !is_object_name(&pod.namespace) {
@@ -40,14 +45,21 @@ pub enum Phases {
 /// etcd's current revision first, but there it only does so when some pod changes. So they race,
 /// and the last winner gets a head start.
 pub struct PodLister {
-    scans: Lane,
-    cached: Lane,
-    cache_won: AtomicBool,
+    lane: Lane,
+    cache_lane: Lane,
+    scans: Semaphore,
+    /// When the cache last answered, unless a scan has won since.
+    cache_answered: Mutex<Option<Instant>>,
 }
 
 impl PodLister {
-    pub fn new(scans: Lane, cached: Lane) -> Self {
-        Self { scans, cached, cache_won: AtomicBool::new(false) }
+    pub fn new(lane: Lane, cache_lane: Lane) -> Self {
+        Self {
+            lane,
+            cache_lane,
+            scans: Semaphore::new(SCANS_AT_ONCE),
+            cache_answered: Mutex::default(),
+        }
     }
 
     pub async fn fold<T: Default>(
@@ -65,28 +77,27 @@ impl PodLister {
                 format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed")
             }
         });
-        let cache_first = self.cache_won.load(Relaxed);
-        let scan = async {
-            if cache_first {
-                sleep(CACHE_HEAD_START).await;
-            }
-            let (mut folded, all) = (T::default(), resource::<v1::Pod>(None));
-            let params = params.clone().limit(PAGE_SIZE);
-            self.scans.list(&all, params, |pod| each(&mut folded, &pod)).await.map(|_| folded)
-        };
+        let (began, cache_failed) = (Instant::now(), Notify::new());
         let cached = async {
-            if !cache_first {
+            if lock(&self.cache_answered).is_none() {
                 sleep(SCAN_HEAD_START).await;
             }
-            self.list_from_cache(params.clone()).await
+            self.list_from_cache(params.clone()).await.inspect_err(|_| cache_failed.notify_one())
         };
+        let scan = within(SCAN_DEADLINE, async {
+            let _turn = tokio::select! {
+                turn = self.turn_to_scan(began) => turn,
+                () = cache_failed.notified() => self.scans.acquire().await,
+            };
+            self.scan(params.clone(), &each).await
+        });
         tokio::select! {
             folded = scan => {
-                self.cache_won.store(false, Relaxed);
+                lock(&self.cache_answered).take_if(|answered| *answered < began);
                 folded
             }
             Ok(pods) = cached => {
-                self.cache_won.store(true, Relaxed);
+                *lock(&self.cache_answered) = Some(Instant::now());
                 let mut folded = T::default();
                 for pod in &pods {
                     each(&mut folded, pod);
@@ -96,18 +107,51 @@ impl PodLister {
         }
     }
 
+    /// While the cache answers anyone, pods are changing and it is only busy. A scan would make
+    /// that worse.
+    async fn turn_to_scan(&self, began: Instant) -> Result<SemaphorePermit<'_>, AcquireError> {
+        loop {
+            let turn = self.scans.acquire().await?;
+            let due = lock(&self.cache_answered).map(|at| at.max(began) + CACHE_HEAD_START);
+            let Some(due) = due.filter(|due| *due > Instant::now()) else { return Ok(turn) };
+            drop(turn);
+            sleep_until(due).await;
+        }
+    }
+
+    /// The page size is also how many pods the API server scans at a time, and small steps are
+    /// slow. So small pages are only for a node whose pods do not fit in one answer.
+    async fn scan<T: Default>(
+        &self,
+        params: ListParams,
+        each: impl Fn(&mut T, &Pod),
+    ) -> Result<T, ApiError> {
+        let all = resource::<v1::Pod>(None);
+        let list = async |page_size: u32, max_bytes: usize| {
+            let (mut folded, params) = (T::default(), params.clone().limit(page_size));
+            let listed =
+                self.lane.list_within(&all, params, max_bytes, |pod| each(&mut folded, &pod));
+            listed.await.map(|_| folded)
+        };
+        match list(LARGE_PAGE, ONE_ANSWER_BYTES).await {
+            Err(ApiError::TooLarge(_)) => {}
+            listed => return listed,
+        }
+        list(SMALL_PAGE, MAX_ANSWER_BYTES).await
+    }
+
     async fn list_from_cache(&self, params: ListParams) -> Result<Vec<Pod>, ApiError> {
         // Any consistent list of pods carries the current revision. One for a single name is cheapest.
         let one_name = ListParams::default().fields(&format!("metadata.name={CANARY_POD}"));
         let current = resource::<v1::Pod>(Some("default")).list(&one_name);
-        let current: Page<IgnoredAny> = self.cached.call(current).await?;
+        let current: Page<IgnoredAny> = self.cache_lane.call(current).await?;
         let revision = current.metadata.resource_version;
         if matches!(revision.as_str(), "" | "0") {
             return Err(ApiError::Broken("a list came without a resource version".to_owned()));
         }
         let params = params.at(&revision).matching(VersionMatch::NotOlderThan);
         let all = resource::<v1::Pod>(None).list(&params);
-        let page: Page<Pod> = self.cached.call_within(all, MAX_CACHED_BYTES).await?;
+        let page: Page<Pod> = self.cache_lane.call_within(all, ONE_ANSWER_BYTES).await?;
         Ok(page.items.unwrap_or_default())
     }
 }
