@@ -51,7 +51,7 @@ async fn a_malformed_review_is_refused_with_its_cause() {
         (objectless.to_string(), "request.object is missing"),
         (
             review("pods", "CREATE", "a", &json!({"spec": {"nodeName": 7}})).to_string(),
-            "request.object: invalid type",
+            "invalid type: integer `7`",
         ),
     ] {
         let answer = https.post(PLACEMENT, None, body).await;

@@ -53,17 +53,43 @@ impl Entry {
             }
         }
     }
+}
 
-    fn text_bytes(&self) -> usize {
-        let uid = self.pod.uid.as_deref().unwrap_or_default();
-        self.node.len() + self.pod.namespace.len() + self.pod.name.len() + uid.len()
+/// An entry in one allocation. Every allowed placement makes one, and few are ever read.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Packed {
+    expires: Moment,
+    /// The node, the namespace, the pod's name and its UID, which may be empty.
+    text: Box<str>,
+    /// Of the first three.
+    lengths: [u8; 3],
+    kind: EntryKind,
+}
+
+impl Packed {
+    /// `None` for a name that is longer than any object's.
+    fn new(node: &str, pod: &PodId, kind: EntryKind, expires: Moment) -> Option<Self> {
+        let length = |name: &str| u8::try_from(name.len()).ok();
+        let lengths = [length(node)?, length(&pod.namespace)?, length(&pod.name)?];
+        let text = [node, &pod.namespace, &pod.name, pod.uid.as_deref().unwrap_or_default()];
+        Some(Self { expires, text: text.concat().into(), lengths, kind })
+    }
+
+    fn unpack_if_on(&self, wanted: &str) -> Option<Entry> {
+        let [node, namespace, name] = self.lengths.map(usize::from);
+        let (node, rest) = self.text.split_at_checked(node).filter(|(node, _)| *node == wanted)?;
+        let (namespace, rest) = rest.split_at_checked(namespace)?;
+        let (name, uid) = rest.split_at_checked(name)?;
+        let uid = (!uid.is_empty()).then(|| uid.into());
+        let pod = PodId { namespace: namespace.into(), name: name.into(), uid };
+        Some(Entry { node: node.into(), pod, kind: self.kind })
     }
 }
 
 /// One queue in order of expiry. Writing is the hot path; reading by node is rare and scans it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Ledger {
-    entries: VecDeque<(Moment, Entry)>,
+    entries: VecDeque<Packed>,
     text_bytes: usize,
     /// When the last placement that did not fit can no longer be stored.
     incomplete_until: Option<Moment>,
@@ -77,27 +103,26 @@ impl Ledger {
         Self { entries, text_bytes: 0, incomplete_until: None, capacity, commit_bound }
     }
 
-    pub fn write(&mut self, entry: Entry, now: Moment) {
+    pub fn write(&mut self, node: &str, pod: &PodId, kind: EntryKind, now: Moment) {
         self.expire(now);
         let expires = now + self.commit_bound;
-        let text_bytes = self.text_bytes + entry.text_bytes();
-        if self.entries.len() >= self.capacity
-            || text_bytes > self.capacity.saturating_mul(TEXT_BYTES_PER_ENTRY)
-        {
-            self.incomplete_until = Some(expires);
+        let fits = |entry: &Packed| {
+            let room = self.capacity.saturating_mul(TEXT_BYTES_PER_ENTRY);
+            self.entries.len() < self.capacity && self.text_bytes + entry.text.len() <= room
+        };
+        if let Some(entry) = Packed::new(node, pod, kind, expires).filter(fits) {
+            self.text_bytes += entry.text.len();
+            self.entries.push_back(entry);
         } else {
-            self.text_bytes = text_bytes;
-            self.entries.push_back((expires, entry));
+            self.incomplete_until = Some(expires);
         }
     }
 
     /// The live entries for a node, or `None` while some placement is missing from the ledger.
     pub fn entries_for(&mut self, node: &str, now: Moment) -> Option<Vec<Entry>> {
         self.expire(now);
-        let entries = self.entries.iter().map(|(_, entry)| entry);
-        self.incomplete_until
-            .is_none()
-            .then(|| entries.filter(|entry| &*entry.node == node).cloned().collect())
+        let entries = self.entries.iter().filter_map(|entry| entry.unpack_if_on(node));
+        self.incomplete_until.is_none().then(|| entries.collect())
     }
 
     pub fn len(&mut self, now: Moment) -> usize {
@@ -116,8 +141,8 @@ impl Ledger {
     }
 
     fn expire(&mut self, now: Moment) {
-        while let Some((_, entry)) = self.entries.pop_front_if(|(expires, _)| *expires <= now) {
-            self.text_bytes -= entry.text_bytes();
+        while let Some(entry) = self.entries.pop_front_if(|entry| entry.expires <= now) {
+            self.text_bytes -= entry.text.len();
         }
         self.incomplete_until.take_if(|until| *until <= now);
     }

@@ -1,6 +1,6 @@
 //! The placement gate's decision.
 
-use crate::ledger::{Entry, EntryKind};
+use crate::ledger::EntryKind;
 use crate::pod::Marks;
 use crate::{Closure, Member, Node, Now, Pod, PodId};
 
@@ -109,7 +109,8 @@ impl Member {
                 (_, pod) => matches!(pod, Some(Read::Found(pod)) if placement.pod.is(pod)),
             };
         if !placement.dry_run && !surely_not_workload {
-            self.ledger.write(self.entry_for(placement), now.moment);
+            let kind = self.entry_kind(&placement.route);
+            self.ledger.write(&placement.node, &placement.pod, kind, now.moment);
         }
         Ok(if self.may_allow(now.moment) {
             ruling
@@ -197,15 +198,14 @@ impl Member {
         Ok(Ruling::Deny(Denial::Closed(closed_by, objection)))
     }
 
-    fn entry_for(&self, placement: &Placement) -> Entry {
-        let kind = match &placement.route {
+    fn entry_kind(&self, route: &Route) -> EntryKind {
+        match route {
             Route::Binding(marks) => EntryKind::Binding(*marks),
             Route::Create { pod, .. } => {
                 let mut keys = self.settings.taints.draining.iter();
                 EntryKind::Create { resists_drain: keys.any(|key| pod.resists_drain(key, None)) }
             }
-        };
-        Entry { node: placement.node.clone(), pod: placement.pod.clone(), kind }
+        }
     }
 }
 

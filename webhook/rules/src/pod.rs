@@ -17,6 +17,7 @@ pub struct PodMeta {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+    #[serde(deserialize_with = "far_future_if_unreadable")]
     pub creation_timestamp: Option<Timestamp>,
     #[serde(deserialize_with = "far_future_if_unreadable")]
     pub deletion_timestamp: Option<Timestamp>,

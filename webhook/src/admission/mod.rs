@@ -19,26 +19,23 @@ use self::answer::Answer;
 use self::review::{MAX_REVIEW_BYTES, Review, Subject};
 use crate::app::App;
 use crate::audit::Admission;
-use crate::audit::metrics::Gate;
+use crate::audit::metrics::{Gate, GateMetrics};
 use crate::http::{BodyBudget, Cause, Refusal, Stranger};
 
 struct Gates {
     app: Arc<App>,
     bodies: BodyBudget,
+    placement: GateMetrics,
+    taint: GateMetrics,
 }
 
 pub fn routes(app: Arc<App>) -> Router {
-    for (gate, answers) in
-        [(Gate::Placement, placement::ANSWERS), (Gate::Taint, taint_gate::ANSWERS)]
-    {
-        for (decision, reason) in answers {
-            app.audit.metrics.expect_admission(gate, *decision, reason);
-        }
-    }
+    let placement = app.audit.metrics.of_gate(Gate::Placement, placement::ANSWERS);
+    let taint = app.audit.metrics.of_gate(Gate::Taint, taint_gate::ANSWERS);
     Router::new()
         .route("/admit/placement", post(|state, request| admit(state, request, Gate::Placement)))
         .route("/admit/node", post(|state, request| admit(state, request, Gate::Taint)))
-        .with_state(Arc::new(Gates { app, bodies: BodyBudget::default() }))
+        .with_state(Arc::new(Gates { app, bodies: BodyBudget::default(), placement, taint }))
 }
 
 async fn admit(
@@ -70,8 +67,8 @@ async fn admit(
             (Box::pin(taint_gate::decide(app, update, &user, dry_run)).await, &*update.name, None)
         }
     };
-    app.audit.admission(&Admission {
-        gate,
+    let admission = Admission {
+        metrics: if gate == Gate::Placement { &gates.placement } else { &gates.taint },
         decision: answer.decision,
         reason: answer.reason,
         node,
@@ -80,6 +77,7 @@ async fn admit(
         message: &answer.message,
         dry_run,
         took: started.elapsed(),
-    });
+    };
+    admission.record();
     answer.into_response(&uid, node)
 }

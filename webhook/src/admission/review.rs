@@ -5,11 +5,10 @@ use std::borrow::Cow;
 
 use lastcall_client::internal::CANARY_POD;
 use lastcall_rules::placement::{Placement, Route};
-use lastcall_rules::pod::Marks;
+use lastcall_rules::pod::{PodMeta, PodSpec, PodStatus};
 use lastcall_rules::{Node, Pod, PodId, TaintKeys};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 
 use crate::app::App;
 use crate::audit::metrics::Gate;
@@ -58,14 +57,14 @@ impl<'a> From<&'a App> for NodeContext<'a> {
 }
 
 #[derive(Deserialize)]
-struct Envelope<'a> {
+struct Envelope<'a, Object> {
     #[serde(borrow)]
-    request: Request<'a>,
+    request: Request<'a, Object>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Request<'a> {
+struct Request<'a, Object> {
     uid: String,
     #[serde(borrow)]
     resource: Resource<'a>,
@@ -77,10 +76,8 @@ struct Request<'a> {
     namespace: Box<str>,
     #[serde(default)]
     user_info: UserInfo,
-    #[serde(borrow)]
-    object: Option<&'a RawValue>,
-    #[serde(borrow)]
-    old_object: Option<&'a RawValue>,
+    object: Option<Box<Object>>,
+    old_object: Option<Box<Object>>,
     dry_run: Option<bool>,
 }
 
@@ -109,18 +106,14 @@ struct Extra {
     pod_uid: Option<Vec<Box<str>>>,
 }
 
-#[derive(Deserialize)]
-struct Binding {
-    metadata: BindingMeta,
-    target: Target,
-}
-
+/// The fields of both, so that a review is read in one pass whichever it holds.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct BindingMeta {
-    name: Box<str>,
-    uid: Option<Box<str>>,
-    annotations: Marks,
+struct PodOrBinding {
+    metadata: PodMeta,
+    spec: PodSpec,
+    status: PodStatus,
+    target: Target,
 }
 
 #[derive(Default, Deserialize)]
@@ -133,60 +126,92 @@ fn malformed(why: impl std::fmt::Display) -> Refusal {
     Refusal::new(Cause::Malformed, format!("not a valid AdmissionReview: {why}"))
 }
 
-fn object<T: DeserializeOwned>(raw: Option<&RawValue>, field: &str) -> Result<T, Refusal> {
-    let raw = raw.ok_or_else(|| malformed(format!("request.{field} is missing")))?;
-    serde_json::from_str(raw.get()).map_err(|error| malformed(format!("request.{field}: {error}")))
+fn present<T>(object: &mut Option<Box<T>>, field: &str) -> Result<T, Refusal> {
+    object
+        .take()
+        .map(|object| *object)
+        .ok_or_else(|| malformed(format!("request.{field} is missing")))
 }
 
 impl Review {
     pub fn decode(body: &[u8], gate: Gate, nodes: NodeContext<'_>) -> Result<Self, Refusal> {
-        let Envelope { mut request } = serde_json::from_slice(body).map_err(malformed)?;
+        match gate {
+            Gate::Placement => Self::decode_with(body, Request::<PodOrBinding>::subject),
+            Gate::Taint => Self::decode_with(body, |request| Request::node_update(request, nodes)),
+        }
+    }
+
+    fn decode_with<'a, Object: DeserializeOwned>(
+        body: &'a [u8],
+        subject: impl FnOnce(&mut Request<'a, Object>) -> Result<Subject, Refusal>,
+    ) -> Result<Self, Refusal> {
+        // Checking the whole body at once is much quicker than checking each string in it.
+        let body = str::from_utf8(body).map_err(malformed)?;
+        let Envelope { mut request } = serde_json::from_str(body).map_err(malformed)?;
         if request.uid.is_empty() || request.uid.len() > MAX_UID_BYTES {
             return Err(malformed(format!("request.uid must have 1 to {MAX_UID_BYTES} bytes")));
         }
-        let dry_run = request.dry_run == Some(true);
-        let Resource { group, resource } = &request.resource;
-        let subject =
-            match (gate, &**group, &**resource, &*request.sub_resource, &*request.operation) {
-                (Gate::Placement, "", "pods", "binding", "CREATE") => {
-                    request.binding(true, dry_run)?
-                }
-                // This route drops the UID before storing, so it proves nothing.
-                (Gate::Placement, "", "bindings", "", "CREATE") => {
-                    request.binding(false, dry_run)?
-                }
-                (Gate::Placement, "", "pods", "", "CREATE") => request.pod(dry_run)?,
-                (Gate::Taint, "", "nodes", "", "UPDATE") => request.node_update(nodes)?,
-                _ => Subject::Other,
-            };
+        let subject = subject(&mut request)?;
         let mut user = request.user_info.username;
         user.truncate(user.floor_char_boundary(MAX_USER_BYTES));
         user.shrink_to_fit();
-        Ok(Self { uid: request.uid, user, dry_run, subject })
+        Ok(Self { uid: request.uid, user, dry_run: request.dry_run == Some(true), subject })
     }
 }
 
-impl Request<'_> {
-    fn binding(&mut self, uid_counts: bool, dry_run: bool) -> Result<Subject, Refusal> {
-        let Binding { metadata, target } = object(self.object, "object")?;
-        if dry_run && &*metadata.name == CANARY_POD {
+impl<Object> Request<'_, Object> {
+    fn is(&self, operation: &str, resource: &str, sub_resource: &str) -> bool {
+        self.resource.group.is_empty()
+            && (&*self.operation, &*self.resource.resource, &*self.sub_resource)
+                == (operation, resource, sub_resource)
+    }
+}
+
+impl Request<'_, NodeObject> {
+    fn node_update(
+        &mut self,
+        NodeContext(flags, keys): NodeContext<'_>,
+    ) -> Result<Subject, Refusal> {
+        if !self.is("UPDATE", "nodes", "") {
+            return Ok(Subject::Other);
+        }
+        let (name, old) = present(&mut self.old_object, "oldObject")?.into_named(flags, keys);
+        let (_, new) = present(&mut self.object, "object")?.into_named(flags, keys);
+        Ok(Subject::NodeUpdate(Box::new(NodeUpdate { name, old, new })))
+    }
+}
+
+impl Request<'_, PodOrBinding> {
+    fn subject(&mut self) -> Result<Subject, Refusal> {
+        let is_create = self.is("CREATE", "pods", "");
+        // The older route drops the UID before storing, so there it proves nothing.
+        let drops_uid = self.is("CREATE", "bindings", "");
+        if !(is_create || drops_uid || self.is("CREATE", "pods", "binding")) {
+            return Ok(Subject::Other);
+        }
+        let PodOrBinding { metadata, spec, status, target } = present(&mut self.object, "object")?;
+        let dry_run = self.dry_run == Some(true);
+        if is_create {
+            let id = self.pod_id(metadata.name.clone(), Some(metadata.uid.clone()));
+            let (node, pod) =
+                (spec.node_name.as_str().into(), Box::new(Pod { metadata, spec, status }));
+            return Ok(placement(
+                node,
+                id,
+                Route::Create { pod, creator: self.creator() },
+                dry_run,
+            ));
+        }
+        if dry_run && metadata.name == CANARY_POD {
             return Ok(Subject::Canary);
         }
-        let pod = self.pod_id(metadata.name, metadata.uid.filter(|_| uid_counts));
-        Ok(placement(target.name, pod, Route::Binding(metadata.annotations), dry_run))
+        let id = self.pod_id(metadata.name, (!drops_uid).then_some(metadata.uid));
+        Ok(placement(target.name, id, Route::Binding(metadata.annotations), dry_run))
     }
 
-    fn pod(&mut self, dry_run: bool) -> Result<Subject, Refusal> {
-        let pod: Box<Pod> = object(self.object, "object")?;
-        let id =
-            self.pod_id(pod.metadata.name.as_str().into(), Some(pod.metadata.uid.as_str().into()));
-        let node = pod.spec.node_name.as_str().into();
-        Ok(placement(node, id, Route::Create { pod, creator: self.creator() }, dry_run))
-    }
-
-    fn pod_id(&mut self, name: Box<str>, uid: Option<Box<str>>) -> PodId {
-        let uid = uid.filter(|uid| (1..=MAX_UID_BYTES).contains(&uid.len()));
-        PodId { namespace: std::mem::take(&mut self.namespace), name, uid }
+    fn pod_id(&mut self, name: String, uid: Option<String>) -> PodId {
+        let uid = uid.filter(|uid| (1..=MAX_UID_BYTES).contains(&uid.len())).map(Into::into);
+        PodId { namespace: std::mem::take(&mut self.namespace), name: name.into(), uid }
     }
 
     fn creator(&mut self) -> Option<PodId> {
@@ -197,13 +222,6 @@ impl Request<'_> {
             name: extra.pod_name?.pop()?,
             uid: Some(extra.pod_uid?.pop()?),
         })
-    }
-
-    fn node_update(&self, NodeContext(flags, keys): NodeContext<'_>) -> Result<Subject, Refusal> {
-        let (name, old) =
-            object::<NodeObject>(self.old_object, "oldObject")?.into_named(flags, keys);
-        let (_, new) = object::<NodeObject>(self.object, "object")?.into_named(flags, keys);
-        Ok(Subject::NodeUpdate(Box::new(NodeUpdate { name, old, new })))
     }
 }
 

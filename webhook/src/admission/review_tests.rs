@@ -80,6 +80,13 @@ fn each_route_names_the_pod_and_only_the_older_one_loses_its_uid() {
 }
 
 #[test]
+fn a_time_that_cannot_be_read_is_no_way_past_the_gate() {
+    let mut odd = binding("pods", "binding");
+    odd["request"]["object"]["metadata"]["creationTimestamp"] = "9999-12-31T23:59:59Z".into();
+    assert!(matches!(subject(&odd, Gate::Placement), Subject::Placement(_)));
+}
+
+#[test]
 fn only_a_dry_run_is_a_canary() {
     let mut canary = binding("pods", "binding");
     canary["request"]["object"]["metadata"]["name"] = "lastcall-canary".into();

@@ -80,6 +80,24 @@ pub struct Metrics {
     nodes_removed: Counters<1>,
 }
 
+/// One gate's series, looked up once instead of for every review.
+pub struct GateMetrics {
+    pub gate: Gate,
+    known: Vec<(Decision, &'static str, Counter)>,
+    all: Counters<3>,
+    seconds: Histogram,
+}
+
+impl GateMetrics {
+    pub fn count(&self, decision: Decision, reason: &'static str, took: Duration) {
+        match self.known.iter().find(|known| (known.0, known.1) == (decision, reason)) {
+            Some((_, _, counter)) => counter.inc(),
+            None => self.all.get_or_create(&admission_labels(self.gate, decision, reason)).inc(),
+        };
+        self.seconds.observe(took.as_secs_f64());
+    }
+}
+
 fn cleared_label(cleared: bool) -> Labels<1> {
     [("cleared", if cleared { "true" } else { "false" })]
 }
@@ -120,20 +138,19 @@ impl Metrics {
         metrics
     }
 
-    /// Exports an answer that a gate can give before it first does.
-    pub fn expect_admission(
-        &self,
-        gate: Gate,
-        decision: Decision,
-        reason: &'static str,
-    ) -> Counter {
-        self.admission_seconds.get_or_create_owned(&[("gate", gate.label())]);
-        self.admissions.get_or_create_owned(&admission_labels(gate, decision, reason))
-    }
-
-    pub fn admission(&self, gate: Gate, decision: Decision, reason: &'static str, took: Duration) {
-        self.admissions.get_or_create(&admission_labels(gate, decision, reason)).inc();
-        self.admission_seconds.get_or_create(&[("gate", gate.label())]).observe(took.as_secs_f64());
+    /// Exports the answers that a gate can give, before it first does.
+    pub fn of_gate(&self, gate: Gate, answers: &[(Decision, &'static str)]) -> GateMetrics {
+        let series = |&(decision, reason): &(Decision, &'static str)| {
+            let counter =
+                self.admissions.get_or_create_owned(&admission_labels(gate, decision, reason));
+            (decision, reason, counter)
+        };
+        GateMetrics {
+            gate,
+            known: answers.iter().map(series).collect(),
+            all: self.admissions.clone(),
+            seconds: self.admission_seconds.get_or_create_owned(&[("gate", gate.label())]),
+        }
     }
 
     pub fn verdict(&self, kind: &str, verdict: Verdict, reason: Reason, took: Duration) {

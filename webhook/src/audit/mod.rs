@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 use tracing::{debug, info, warn};
 
 use self::events::Events;
-use self::metrics::{Decision, Gate, Metrics};
+use self::metrics::{Decision, GateMetrics, Metrics};
 use self::queue::{About, Event, EventReason};
 use self::streaks::Streaks;
 use crate::clearance::Conclusion;
@@ -34,7 +34,7 @@ pub struct Audit {
 
 /// A gate's answer to one review.
 pub struct Admission<'a> {
-    pub gate: Gate,
+    pub metrics: &'a GateMetrics,
     pub decision: Decision,
     pub reason: &'static str,
     pub node: &'a str,
@@ -46,33 +46,23 @@ pub struct Admission<'a> {
     pub took: Duration,
 }
 
-impl Audit {
-    pub fn new() -> Self {
-        let metrics = Metrics::new();
-        Self {
-            events: Events::new(&metrics),
-            metrics,
-            streaks: Streaks::new(),
-            removals: Semaphore::new(lost::MAX_REMOVALS_WAITING).into(),
-        }
-    }
-
-    pub fn admission(&self, admission: &Admission<'_>) {
-        let Admission { gate, decision, reason, message, dry_run, .. } = *admission;
+impl Admission<'_> {
+    pub fn record(&self) {
+        let Self { metrics, decision, reason, message, dry_run, .. } = *self;
         if dry_run {
             return;
         }
-        self.metrics.admission(gate, decision, reason, admission.took);
+        metrics.count(decision, reason, self.took);
         let safe = |text: &str| plain(text, MAX_LOGGED_BYTES);
         macro_rules! log {
             ($level:ident, $message:expr) => {
                 $level!(
-                    gate = gate.label(),
+                    gate = metrics.gate.label(),
                     decision = decision.label(),
                     reason,
-                    node = safe(admission.node),
-                    pod = admission.pod.map(|pod| safe(&pod.to_string())),
-                    user = safe(admission.user),
+                    node = safe(self.node),
+                    pod = self.pod.map(|pod| safe(&pod.to_string())),
+                    user = safe(self.user),
                     "{}",
                     $message
                 )
@@ -83,6 +73,18 @@ impl Audit {
             // The lost Lease is logged once. A line for each placement would bury it.
             (Decision::Unavailable, _) => log!(debug, safe(message)),
             _ => log!(info, safe(message)),
+        }
+    }
+}
+
+impl Audit {
+    pub fn new() -> Self {
+        let metrics = Metrics::new();
+        Self {
+            events: Events::new(&metrics),
+            metrics,
+            streaks: Streaks::new(),
+            removals: Semaphore::new(lost::MAX_REMOVALS_WAITING).into(),
         }
     }
 

@@ -46,12 +46,28 @@ fn only_the_pod_with_the_entrys_uid_settles_it() {
     }
 }
 
+fn write(ledger: &mut Ledger, entry: &Entry, second: u64) {
+    ledger.write(&entry.node, &entry.pod, entry.kind, secs(second));
+}
+
+#[test]
+fn entries_come_back_as_they_were_written() {
+    let mut no_uid = entry("nö", EntryKind::Create { resists_drain: true });
+    no_uid.pod.uid = None;
+    let mut ledger = Ledger::new(10, secs(40));
+    for entry in [&binding("nö"), &binding("nöshop"), &binding("n"), &no_uid] {
+        write(&mut ledger, entry, 0);
+    }
+
+    assert_eq!(ledger.entries_for("nö", secs(0)), Some(vec![binding("nö"), no_uid]));
+}
+
 #[test]
 fn long_names_fill_the_ledger_sooner() {
     let mut ledger = Ledger::new(10, secs(40));
     let mut long = binding(&"n".repeat(253));
     long.pod.name = "p".repeat(253).into();
-    (0..10).for_each(|_| ledger.write(long.clone(), secs(0)));
+    (0..10).for_each(|_| write(&mut ledger, &long, 0));
 
     assert_eq!(ledger.len(secs(0)), 5, "each has 512 bytes of text, twice its share");
     assert_eq!(ledger.entries_for("other", secs(39)), None);
@@ -70,7 +86,7 @@ proptest! {
         let (mut now, mut written, mut ever_full) = (0, Vec::new(), false);
         for (pause, node) in writes {
             now += pause;
-            ledger.write(binding(&node), secs(now));
+            write(&mut ledger, &binding(&node), now);
             written.push((now, node));
             written.retain(|(at, _)| now < at + 40);
             ever_full |= written.len() > capacity;
