@@ -20,7 +20,7 @@ test: lint
 	LASTCALL_TEST_KUBERNETES=1.23 LASTCALL_TEST_HELM=3 cargo test --workspace --locked --test e2e -- races::
 	$(BIN)/chaos
 
-# Builds release binaries, so it is too slow to be part of `test`.
+# Compiles everything again, so it is too slow to be part of `test`.
 test-package: build
 	cargo test --workspace --locked --test package
 

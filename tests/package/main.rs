@@ -20,7 +20,9 @@ async fn the_installed_programs_and_the_packaged_chart_abort_a_scale_down() {
         command
     };
     let url = format!("file://{}", repository().display());
-    let install = ["install", "--locked", "--root=.", "--target-dir=target", "--git", &url];
+    // Optimising would take several times as long, and has no bearing on what gets installed.
+    let install =
+        ["install", "--debug", "--locked", "--root=.", "--target-dir=target", "--git", &url];
     finish(command(env!("CARGO").as_ref()).args(install).args(["lastcall", "lastcall-client"]))
         .await;
     finish(command("git".as_ref()).args(["clone", "--quiet", &url, "clone"])).await;

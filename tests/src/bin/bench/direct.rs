@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::future::join_all;
 use futures::{AsyncReadExt, io};
-use lastcall_tests::{Connection, Endpoint, Protocol, Usage};
+use lastcall_tests::{Cluster, Connection, Endpoint, Protocol, Usage};
 use serde_json::json;
-use tokio::time::{interval, sleep};
+use tokio::time::{interval, sleep, timeout};
 
 use crate::ROUNDS;
 use crate::contenders::Contenders;
@@ -129,7 +129,24 @@ async fn per_cpu_second(
         / 1000.0
 }
 
-/// Restarting the API server after the first minute makes every watch list again.
+/// A watch cannot resume on a restarted API server, unless its last event was etcd's last write.
+async fn force_relist(cluster: &Cluster, replica: &Standalone) {
+    for _ in 0..ROUNDS {
+        cluster.add_namespace().await;
+        cluster.restart_api_server(0).await;
+        let relisted = async {
+            while !replica.log().contains("listed nodes again") {
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        if timeout(Duration::from_secs(25), relisted).await.is_ok() {
+            return;
+        }
+    }
+    panic!("the replica never listed the nodes again");
+}
+
+/// The relist comes after the first minute, when the ledger is as full as it gets.
 pub async fn memory(population: &Population, length: Duration, report: &mut Report) {
     const MINUTE: Duration = Duration::from_secs(60);
     let cluster = &population.cluster;
@@ -152,11 +169,7 @@ pub async fn memory(population: &Population, length: Duration, report: &mut Repo
         sleep(MINUTE).await;
         let idle_calls = float(cluster.api_calls().len() - calls) / float(cluster.replicas().len());
         let cpu = Usage::of(replica.pid()).cpu.saturating_sub(cpu);
-        cluster.restart_api_server(0).await;
-        lastcall_tests::until("it has listed the nodes again", || async {
-            replica.log().contains("listed nodes again")
-        })
-        .await;
+        force_relist(cluster, &replica).await;
         while began.elapsed() < length || resident.is_empty() {
             sleep(Duration::from_secs(10)).await;
             resident.push(Usage::of(replica.pid()).resident_mib);

@@ -76,6 +76,16 @@ async fn rage(world: &World, args: &Args, storm: &mut Storm) -> Result<()> {
             break;
         }
         storm.burst(world, overtime).await?;
+        // Faults stall verdicts, so a run that needs many of both lets the verdicts keep pace.
+        let due = (storm.confirmed.len() * args.verdicts).checked_div(args.faults).unwrap_or(0);
+        let kept_pace = || async {
+            ensure!(
+                interrupted.is_cancelled()
+                    || world.history.so_far().verdicts() >= due.min(args.verdicts)
+            );
+            Ok(())
+        };
+        let _ = patiently(kept_pace).await;
     }
     Ok(())
 }
