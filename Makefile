@@ -16,7 +16,7 @@ build:
 	cargo build --workspace --locked
 
 test: lint
-	cargo test --workspace --locked
+	cargo test --workspace --locked --no-fail-fast
 	LASTCALL_TEST_KUBERNETES=1.23 LASTCALL_TEST_HELM=3 cargo test --workspace --locked --test e2e -- races::
 	$(BIN)/chaos
 
