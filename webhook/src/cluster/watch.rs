@@ -15,7 +15,7 @@ use super::api::{ApiError, Outage, within};
 use crate::app::App;
 
 /// A page is held in memory whole, and a node is about 10 KB.
-pub const PAGE_SIZE: u32 = 250;
+pub const PAGE_SIZE: u32 = 100;
 /// The API server ends each watch on time. One that outlasts it by this much is dead.
 const OVERDUE: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
