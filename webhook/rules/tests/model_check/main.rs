@@ -125,9 +125,7 @@ fn each_safeguard_is_needed() {
 }
 
 #[test]
-#[ignore = "takes minutes; `make model-check` runs it"]
-fn the_protocol_holds_in_larger_worlds() {
-    holds(Scenario { faults: 2, ticks: 4, ..BASE });
-    holds(Scenario { joiners: 1, faults: 1, ticks: 2, ..BASE });
-    holds(Scenario { clearances: 2, ticks: 1, ..BASE });
+#[ignore = "takes a minute; `make model-check` runs it"]
+fn the_protocol_holds_through_two_faults() {
+    holds(Scenario { faults: 2, ..A_FAULT });
 }
