@@ -24,8 +24,8 @@ pub fn latency_against_size(points: &[(Contender, usize, f64)]) -> String {
     };
 
     let mut svg = vec![
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 420" font-family="sans-serif" font-size="13">"#.to_owned(),
-        r#"<rect width="720" height="420" fill="white"/>"#.to_owned(),
+        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="-20 0 740 420" font-family="sans-serif" font-size="13">"#.to_owned(),
+        r#"<rect x="-20" width="740" height="420" fill="white"/>"#.to_owned(),
         text(LEFT, 22.0, "start", "#222", "Median time to bind a pod, through the API server"),
     ];
     let grid = [0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0];
