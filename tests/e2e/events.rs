@@ -8,7 +8,7 @@ use kube::api::{ListParams, PostParams};
 use lastcall_client::{NodeClearanceSpec, Verdict};
 use lastcall_tests::{
     CLUSTER_AUTOSCALER_TAINT as TAINT, Cluster, Connection, Named, Protocol, RELEASE, Route, Usage,
-    eventually, refusal, until,
+    refusal, until,
 };
 use serde_json::{Value, json};
 
@@ -138,8 +138,11 @@ async fn each_lost_pod_is_reported_once_with_its_owner_and_its_nodes_clearance()
     let message = cluster.event(&straggler, "PodLost").await.message.unwrap();
     assert!(message.contains("from the taint gate"), "{message}");
     trail_keeps_what_stopped_something(&cluster).await;
-    until("both replicas have counted all four nodes", || async {
-        cluster.metrics().await.count("lastcall_nodes_removed_total", &[]) == 8
+    until("all four nodes and both pods are counted and logged", || async {
+        let metrics = cluster.metrics().await;
+        metrics.count("lastcall_nodes_removed_total", &[]) == 8
+            && metrics.count("lastcall_pods_lost_total", &[]) >= 2
+            && log_lines(&cluster, "reason", "PodLost").len() >= 2
     })
     .await;
     let metrics = cluster.metrics().await;
@@ -244,8 +247,7 @@ async fn floods_of_denials_stay_within_the_event_rate_and_memory() {
         .unwrap()
         .retain(|rule| !rule.resources.iter().flatten().any(|r| r == "events"));
     roles.replace(RELEASE, &PostParams::default(), &role).await.unwrap();
-    eventually("the failure is logged", || async { replica.logs().find("cannot write events") })
-        .await;
+    replica.wait_for_log("cannot write events").await;
     assert!(refusal(cluster.pod().place(&node, Route::Binding).await).contains("(clearance "));
     let doomed = cluster.add_node().await;
     cluster.bind_new_pod(&doomed).await;

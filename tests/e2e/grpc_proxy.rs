@@ -329,7 +329,7 @@ async fn certificates_are_renewed_without_a_restart(scene: &Scene) {
     let ping = |caller: Caller| async move { caller.send("/a.B/C", &[], framed(b"")).await };
 
     std::fs::write(volumes.join("grpc-server/tls.key"), "half a key").unwrap();
-    until("it is reported", || async { replica.logs().contains("tls.key holds no PEM key") }).await;
+    replica.wait_for_log("tls.key holds no PEM key").await;
     ping(scene.pinned()).await.expect("the old certificate stays in use");
 
     let (new_ca, new_client) = (Ca::new(), scene.back_ca.issue(PROXY_NAME));

@@ -121,11 +121,12 @@ async fn a_full_ledger_or_too_many_clearances_give_unknown_and_then_recover() {
         }
     };
     let while_overflowing = async {
-        until("the ledger overflows", || async {
-            replica.metrics().await.count("lastcall_ledger_overflowing", &[]) == 1
+        until("the ledger overflows at its capacity", || async {
+            let metrics = replica.metrics().await;
+            metrics.count("lastcall_ledger_overflowing", &[]) == 1
+                && metrics.count("lastcall_ledger_entries", &[]) == 5
         })
         .await;
-        assert_eq!(replica.metrics().await.count("lastcall_ledger_entries", &[]), 5);
         assert_eq!(clear_briefly(&cluster, &empty).await.reason, Reason::AcksMissing);
 
         for _ in 0..3 {

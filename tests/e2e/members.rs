@@ -181,8 +181,9 @@ async fn nothing_is_safe_before_the_warm_up_or_after_the_webhook_is_deleted() {
     cluster.install().await;
     cleared(&cluster, &node).await;
     assert!(installing.elapsed().as_secs() >= 6, "Safe waited for a commit bound");
-    let lines = cluster.replicas().iter().map(Replica::logs).collect::<String>();
-    assert!(lines.contains("protecting: the canary has passed"), "{lines}");
+    for replica in cluster.replicas() {
+        replica.wait_for_log("protecting: the canary has passed").await;
+    }
 
     let webhooks = Api::<ValidatingWebhookConfiguration>::all(cluster.client());
     webhooks.delete(RELEASE, &DeleteParams::default()).await.unwrap();
@@ -193,5 +194,5 @@ async fn nothing_is_safe_before_the_warm_up_or_after_the_webhook_is_deleted() {
 
     let outcome = clear_briefly(&cluster, &cordoned_node(&cluster).await).await;
     assert_eq!((outcome.verdict, outcome.reason), (Verdict::Unknown, Reason::NotWarm));
-    assert!(cluster.replicas()[0].logs().contains("the API server did not ask lastcall"));
+    cluster.replicas()[0].wait_for_log("the API server did not ask lastcall").await;
 }

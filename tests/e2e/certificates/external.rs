@@ -4,8 +4,8 @@ use lastcall_tests::{Cluster, Endpoint, RELEASE, from_json, until};
 use serde_json::json;
 
 use super::{
-    Ca, SECRET, all_serve, bundles, certificates_in, change_secret, create_secret, set_bundles,
-    stored, times_logged, until_guarded,
+    Ca, SECRET, all_serve, assert_logged, bundles, certificates_in, change_secret, create_secret,
+    set_bundles, stored, until_guarded,
 };
 
 async fn until_rejected_by(cluster: &Cluster, replicas: u64) {
@@ -54,7 +54,7 @@ async fn an_existing_secret_is_reloaded_and_a_bad_one_is_reported() {
         (json!(ca.issue_for(vec!["other.svc".into()], 80)), "the DNS name lastcall.lastcall.svc"),
     ] {
         change_secret(&cluster, change).await;
-        until(problem, || async { times_logged(&cluster, problem) == 2 }).await;
+        assert_logged(&cluster, problem, 2).await;
         until_rejected_by(&cluster, 2).await;
         assert!(all_serve(&cluster, &good).await);
     }
@@ -84,10 +84,7 @@ async fn with_cert_manager_replicas_wait_for_its_secret_and_leave_the_bundle_to_
         add_open_crd(&cluster, kind, plural).await;
     }
     cluster.try_upgrade(json!({})).await.success();
-    until("the missing Secret is reported", || async {
-        times_logged(&cluster, "lastcall-tls: it does not exist") == 1
-    })
-    .await;
+    assert_logged(&cluster, "lastcall-tls: it does not exist", 1).await;
     assert!(!cluster.replicas()[0].is_ready());
     assert_eq!(stored(&cluster).await, None);
 

@@ -4,7 +4,6 @@ mod external;
 mod self_managed;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
@@ -17,7 +16,6 @@ use lastcall_tests::{
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
 
@@ -97,14 +95,7 @@ async fn set_bundles(cluster: &Cluster, bundle: Option<&ByteString>) {
 
 /// What a replica presents in a new handshake with a client that trusts this bundle.
 async fn served(replica: &Replica, bundle: &ByteString) -> anyhow::Result<CertificateDer<'static>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates_in(bundle));
-    #[allow(deprecated, reason = "loopback needs no post-quantum key exchange")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let tls = tls.with_root_certificates(roots).with_no_client_auth();
-    let stream = Endpoint { address: replica.address("https"), tls }.connect().await?;
+    let stream = Endpoint::new(replica.address("https"), &bundle.0).connect().await?;
     Ok(stream.get_ref().1.peer_certificates().unwrap()[0].clone())
 }
 
@@ -131,6 +122,11 @@ async fn until_guarded(cluster: &Cluster) {
     until("lastcall denies a binding", denied).await;
 }
 
-fn times_logged(cluster: &Cluster, message: &str) -> usize {
-    cluster.replicas().iter().map(|replica| replica.logs().matches(message).count()).sum()
+/// Waits until the replicas together have logged the message this often, and no more.
+async fn assert_logged(cluster: &Cluster, message: &str, times: usize) {
+    let count = || -> usize {
+        cluster.replicas().iter().map(|replica| replica.logs().matches(message).count()).sum()
+    };
+    until(&format!("{message:?} is logged"), || async { count() >= times }).await;
+    assert_eq!(count(), times, "{message}");
 }

@@ -7,8 +7,8 @@ use lastcall_tests::{Cluster, RELEASE, Replica, eventually, until};
 use serde_json::json;
 
 use super::{
-    Ca, SECRET, all_serve, bundles, certificates_in, change_secret, create_secret, served,
-    set_bundles, stored, times_logged, until_guarded,
+    Ca, SECRET, all_serve, assert_logged, bundles, certificates_in, change_secret, create_secret,
+    served, set_bundles, stored, until_guarded,
 };
 
 #[tokio::test]
@@ -18,8 +18,9 @@ async fn replicas_that_start_together_share_one_certificate_and_repair_any_damag
     let ca = &good["ca.crt"];
     let trusted = || async { bundles(cluster.client()).await.iter().all(|bundle| bundle == ca) };
     assert_eq!(good.keys().collect::<Vec<_>>(), ["ca.crt", "ca.key", "tls.crt", "tls.key"]);
-    assert_eq!(times_logged(&cluster, "issued a CA"), 1);
-    assert!(all_serve(&cluster, &good).await && trusted().await);
+    until("the CA bundle is written", trusted).await;
+    assert_logged(&cluster, "issued a CA", 1).await;
+    assert!(all_serve(&cluster, &good).await);
 
     let restored = || async { stored(&cluster).await.as_ref() == Some(&good) };
     cluster.release_api::<Secret>().delete(SECRET, &DeleteParams::default()).await.unwrap();
@@ -32,7 +33,8 @@ async fn replicas_that_start_together_share_one_certificate_and_repair_any_damag
         }
     }
     assert!(trusted().await);
-    assert_eq!(times_logged(&cluster, "serving a new certificate"), 3, "one for each start");
+    // One for each start.
+    assert_logged(&cluster, "serving a new certificate", 3).await;
 
     for bundle in [None, Some(&stranger["ca.crt"])] {
         set_bundles(&cluster, bundle).await;
@@ -116,5 +118,5 @@ async fn a_secret_in_the_documented_format_is_used_and_can_be_rotated_by_hand() 
     let rotating = stored(&cluster).await.unwrap();
     assert_ne!(rotating["ca.key"], fixture["ca.key"]);
     assert_eq!(rotating["from-a-later-release"].0, b"kept");
-    assert_eq!(times_logged(&cluster, "added a new CA"), 1);
+    assert_logged(&cluster, "added a new CA", 1).await;
 }

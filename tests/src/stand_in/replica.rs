@@ -84,6 +84,12 @@ impl Replica {
         read_log(&self.0.log)
     }
 
+    /// A line is written after what it reports, so a test that has seen the effect must still wait.
+    pub async fn wait_for_log(&self, text: &str) {
+        until(&format!("{} logs {text:?}", self.name()), || async { self.logs().contains(text) })
+            .await;
+    }
+
     pub async fn metrics(&self) -> Metrics {
         crate::eventually("the replica serves its metrics", || self.try_metrics()).await
     }
