@@ -154,6 +154,10 @@ impl Cluster {
         self.plane().api_server(index).pid
     }
 
+    pub fn etcd_pid(&self) -> u32 {
+        self.plane().etcd.pid
+    }
+
     pub fn pause_etcd(&self) {
         self.plane().etcd.signal(Signal::SIGSTOP);
     }

@@ -1,6 +1,7 @@
 //! Measures lastcall beside its alternatives on the local cluster. See docs/performance.md.
 
 mod binds;
+mod burst;
 mod contenders;
 mod direct;
 mod plot;
@@ -23,6 +24,22 @@ use crate::report::Report;
 #[derive(Parser)]
 struct Arguments {
     form: Form,
+    /// Other cluster sizes than the form's, in rising order.
+    #[arg(long, value_delimiter = ',')]
+    nodes: Vec<usize>,
+    /// Leaves out the other measurements, as for profiling one.
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    Binds,
+    Verdicts,
+    Burst,
+    StartUp,
+    Reviews,
+    Memory,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -50,16 +67,17 @@ const ROUNDS: usize = 5;
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Arguments { form } = Arguments::parse();
+    let Arguments { form, nodes, only } = Arguments::parse();
     let seconds = Duration::from_secs;
     let plan = match form {
-        Form::Quick => Plan { sizes: &[100, 1000], pods: 4000, binds: 60, memory_run: seconds(0) },
+        Form::Quick => Plan { sizes: &[100, 1000], pods: 4000, binds: 50, memory_run: seconds(0) },
         Form::Full => {
             Plan { sizes: &[100, 1000, 5000], pods: 20_000, binds: 280, memory_run: seconds(110) }
         }
         Form::Soak => Plan { sizes: &[5000], pods: 0, binds: 0, memory_run: seconds(600) },
         Form::Large => Plan { sizes: &[5000], pods: 150_000, binds: 280, memory_run: seconds(140) },
     };
+    let sizes = if nodes.is_empty() { plan.sizes } else { &nodes };
     let began = Instant::now();
     let progress = |step: &str| eprintln!("{:>5.0}s  {step}", began.elapsed().as_secs_f64());
 
@@ -70,31 +88,38 @@ async fn main() -> ExitCode {
     let mut population = Population::with_pods(&cluster, plan.pods).await;
 
     let mut report = Report::default();
-    for &size in plan.sizes {
+    for &size in sizes {
         progress(&format!("growing to {size} nodes"));
         population.grow_to(size).await;
         let _heartbeats = population.heartbeats();
         cluster.wait_until_protecting().await;
         report.begin_column(size);
-        if plan.binds > 0 {
-            contenders.wait_until_called(&population).await;
-            progress("binds");
-            binds::measure(&mut population, plan.binds, &mut report).await;
-            progress("verdicts");
-            verdicts::measure(&mut population, &mut report).await;
-            progress("start-up and direct reviews");
-            direct::start_up(&population, &mut report).await;
-            direct::throughput(&population, &contenders, &mut report).await;
-        }
-        if Some(&size) == plan.sizes.last() && !plan.memory_run.is_zero() {
-            progress(&format!("memory, for {:?}", plan.memory_run));
-            direct::memory(&population, plan.memory_run, &mut report).await;
+        for &part in Part::value_variants() {
+            let planned = match part {
+                Part::Memory => Some(&size) == sizes.last() && !plan.memory_run.is_zero(),
+                _ => plan.binds > 0,
+            };
+            if !planned || !(only.is_empty() || only.contains(&part)) {
+                continue;
+            }
+            progress(&format!("measuring: {part:?}"));
+            match part {
+                Part::Binds => {
+                    contenders.wait_until_called(&population).await;
+                    binds::measure(&mut population, plan.binds, &mut report).await;
+                }
+                Part::Verdicts => verdicts::measure(&population, &mut report).await,
+                Part::Burst => burst::measure(&mut population, &mut report).await,
+                Part::StartUp => direct::start_up(&population, &mut report).await,
+                Part::Reviews => direct::throughput(&population, &contenders, &mut report).await,
+                Part::Memory => direct::memory(&population, plan.memory_run, &mut report).await,
+            }
         }
     }
     progress("done");
 
     println!("\n{} pods, Kubernetes 1.{}\n\n{report}", plan.pods, cluster.minor_version());
-    if plan.sizes.len() > 1 {
+    if sizes.len() > 1 && !report.latencies.is_empty() {
         let path = repository().join("target/bind-latency.svg");
         std::fs::create_dir_all(repository().join("target")).expect("create target/");
         std::fs::write(&path, plot::latency_against_size(&report.latencies))

@@ -1,8 +1,7 @@
-//! How long a verdict takes: with pods changing, a hundred at once, and in a quiet cluster.
+//! How long a verdict takes: with pods changing, and in a quiet cluster.
 
 use std::time::{Duration, Instant};
 
-use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::Api;
 use kube::api::{ListParams, PostParams};
@@ -12,26 +11,24 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::ROUNDS;
-use crate::binds::{bind, calls_for_work};
-use crate::contenders::Contender;
+use crate::binds::calls_for_work;
 use crate::population::Population;
 use crate::report::{Report, Target};
 use crate::samples::{Samples, figure, float};
 
 const VERDICTS_PER_ROUND: usize = 12;
-const AT_ONCE: usize = 100;
-const BINDS_PER_BURST: usize = 15;
+const QUIET_VERDICTS: usize = 21;
 /// What a verdict may cost, in plain writes.
 const WRITES: f64 = 25.0;
 
-async fn clear(cluster: &Cluster, node: &str) -> Outcome {
+pub async fn clear(cluster: &Cluster, node: &str) -> Outcome {
     let outcome = cluster.clear_with(NodeClearanceSpec::new(node)).await;
     assert_eq!(outcome.verdict, Verdict::Safe, "{outcome:?}");
     outcome
 }
 
 /// Waits until the replicas have written their events, and gives their calls so far.
-async fn settled_calls(cluster: &Cluster) -> usize {
+pub async fn settled_calls(cluster: &Cluster) -> usize {
     eventually("the replicas are idle", || async {
         let before = calls_for_work(cluster);
         sleep(Duration::from_millis(500)).await;
@@ -40,10 +37,9 @@ async fn settled_calls(cluster: &Cluster) -> usize {
     .await
 }
 
-pub async fn measure(population: &mut Population, report: &mut Report) {
+pub async fn measure(population: &Population, report: &mut Report) {
     let changes = population.pod_changes();
     let write = one_at_a_time(population, report).await;
-    at_once(population, report).await;
     reopening(population, report).await;
     drop(changes);
     quiet(population, write, report).await;
@@ -83,32 +79,6 @@ async fn one_at_a_time(population: &Population, report: &mut Report) -> f64 {
     writes.median()
 }
 
-async fn at_once(population: &mut Population, report: &mut Report) {
-    let (cluster, nodes) = (population.cluster.clone(), population.spare_nodes.clone());
-    let (mut bursts, mut null, mut lastcall) = <(Samples, Samples, Samples)>::default();
-    for _ in 0..ROUNDS {
-        let burst = bursts
-            .time(join_all(nodes.iter().cycle().take(AT_ONCE).map(|node| clear(&cluster, node))));
-        let binds = async {
-            for turn in 0..2 * BINDS_PER_BURST {
-                match turn % 4 {
-                    0 | 3 => bind(population, Contender::Null, &mut null).await,
-                    _ => bind(population, Contender::Lastcall, &mut lastcall).await,
-                }
-            }
-        };
-        let (outcomes, ()) = tokio::join!(burst, binds);
-        for outcome in &outcomes {
-            cluster.release(outcome).await;
-        }
-        settled_calls(&cluster).await;
-    }
-    report.note("100 clearances at once, ms until the last", bursts.with_range());
-    report.judge("the slowest such burst, s", bursts.max() / 1000.0, Target::AtMost(2.0));
-    report.note("bind meanwhile, median ms: null webhook", figure(null.median()));
-    report.note("bind meanwhile, median ms: lastcall", figure(lastcall.median()));
-}
-
 async fn reopening(population: &Population, report: &mut Report) {
     let cluster = &population.cluster;
     let node: Node = cluster.nodes().get(&population.spare_nodes[0]).await.expect("read a node");
@@ -134,10 +104,17 @@ async fn quiet(population: &Population, write: f64, report: &mut Report) {
     let cluster = &population.cluster;
     let pods = Api::<k8s_openapi::api::core::v1::Pod>::all(cluster.client());
     let (mut lists, mut verdicts) = (Samples::default(), Samples::default());
-    for node in population.spare_nodes.iter().take(2 * ROUNDS - 1) {
+    for node in population.spare_nodes.iter().cycle().take(QUIET_VERDICTS) {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        lists.time(pods.list(&on_node)).await.expect("list a node's pods");
-        cluster.release(&verdicts.time(clear(cluster, node)).await).await;
+        // In a fixed order, the API server's garbage collections can keep falling on one of them.
+        let list_first: bool = rand::random();
+        for is_list in [list_first, !list_first] {
+            if is_list {
+                lists.time(pods.list(&on_node)).await.expect("list a node's pods");
+            } else {
+                cluster.release(&verdicts.time(clear(cluster, node)).await).await;
+            }
+        }
     }
     report.note("plain consistent list of a node's pods, ms", lists.with_range());
     report.note("verdict in a quiet cluster, ms", verdicts.with_range());
