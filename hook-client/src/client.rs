@@ -10,7 +10,7 @@ use lastcall_rules::text::{is_object_name, plain};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use crate::outcome::seconds;
+use crate::internal::seconds;
 use crate::{Error, NodeClearance, NodeClearanceSpec, Outcome, Reason, Verdict, follow};
 
 /// Members count the timeout from when they see the clearance, which is a little later.

@@ -1,5 +1,7 @@
 //! What the server and `kubectl-lastcall` must agree on. Not for other programs: it may change.
 
+use std::time::Duration;
+
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON,
@@ -29,6 +31,11 @@ pub const EVENT_ADVISORY_ANNOTATION: &str = "lastcall.internal/advisory";
 pub const CANARY_POD: &str = "lastcall-canary";
 /// lastcall's answer to a canary.
 pub const CANARY_MESSAGE: &str = "lastcall canary: the placement gate is in the path";
+
+/// A duration in a clearance's spec. A negative one counts as none.
+pub fn seconds(count: i32) -> Duration {
+    Duration::from_secs(count.try_into().unwrap_or_default())
+}
 
 /// The canary. Post it to the `binding` subresource of [`CANARY_POD`] as a dry run.
 pub fn canary_binding() -> Value {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::internal::seconds;
 use crate::{BlockingPod, NodeClearance, Reason, Verdict};
 
 /// A verdict, with its grounds.
@@ -83,10 +84,6 @@ impl Outcome {
             }),
         }
     }
-}
-
-pub(crate) fn seconds(count: i32) -> Duration {
-    Duration::from_secs(count.try_into().unwrap_or_default())
 }
 
 #[cfg(test)]

@@ -18,3 +18,9 @@ mod startup;
 
 #[doc(hidden)]
 pub use startup::main;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}

@@ -2,7 +2,6 @@ use clap::Parser;
 use lastcall_rules::TaintKeys;
 use lastcall_rules::placement::Route;
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::review::{NodeContext, Review, Subject};
@@ -126,7 +125,7 @@ fn add_everywhere(value: &mut Value, field: &Value) {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn fields_of_a_newer_kubernetes_change_nothing((review, gate) in samples(), text: String, depth in 0..200) {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use lastcall_client::{NodeClearance, PodState};
 use lastcall_rules::ledger::Entry;
-use lastcall_rules::verdict::Ack;
+use lastcall_rules::verdict::PodList;
 use serde_json::json;
 
 use super::{clearances, status};
@@ -18,6 +18,13 @@ use crate::cluster::pods::{self, Phases};
 /// With more entries than this, one list of the node's pods is cheaper than reading each.
 const READS_AT_ONCE: usize = 8;
 
+/// The placements that may still be stored.
+#[derive(Default)]
+struct InFlight {
+    pods: PodList,
+    resists_drain: bool,
+}
+
 /// The clearance with this member's ack in it, or `None` while the member must withhold that.
 pub async fn acknowledge(
     app: &App,
@@ -26,15 +33,15 @@ pub async fn acknowledge(
     let node = &clearance.spec.node_name;
     let begun = app.with_member(|member, now| member.begin_ack(node, now.moment));
     let Some((member, entries)) = begun else { return Ok(None) };
-    let settled = settle(app, clearance, entries).await?;
+    let in_flight = settle(app, clearance, entries).await?;
 
     let mut ack = lastcall_client::Ack::default();
     ack.member = member;
     ack.rule = app.settings.workload.fingerprint();
     ack.warm = app.with_member(|member, now| member.warmth.is_warm(now.moment));
-    ack.in_flight = status::blocking(&settled.in_flight, PodState::InFlight).collect();
-    ack.in_flight_count = status::count(settled.in_flight.count);
-    ack.in_flight_resists_drain = settled.in_flight_resists_drain;
+    ack.in_flight = status::blocking(&in_flight.pods, PodState::InFlight).collect();
+    ack.in_flight_count = status::count(in_flight.pods.count);
+    ack.in_flight_resists_drain = in_flight.resists_drain;
 
     // An append needs no resource version, so members that acknowledge together do not conflict.
     let patch = json!([
@@ -53,7 +60,7 @@ async fn settle(
     app: &App,
     clearance: &NodeClearance,
     mut entries: Vec<Entry>,
-) -> Result<Ack, ApiError> {
+) -> Result<InFlight, ApiError> {
     // The scheduler may have sent the same Binding several times.
     let mut seen = HashSet::new();
     entries.retain(|entry| seen.insert(entry.clone()));
@@ -75,14 +82,14 @@ async fn settle(
         pods::read(&app.cluster.clearances, &entry.pod).await.map(|pod| (entry, pod))
     };
     let mut reads = stream::iter(entries).map(read).buffered(READS_AT_ONCE);
-    let mut ack = Ack::default();
+    let mut in_flight = InFlight::default();
     while let Some((entry, pod)) = reads.try_next().await? {
         if !entry.is_settled(pod.as_ref(), app.settings.workload, Timestamp::now()) {
-            ack.in_flight_resists_drain |= gate.is_some_and(|gate| {
+            in_flight.resists_drain |= gate.is_some_and(|gate| {
                 entry.resists_drain(pod.as_ref(), &gate.taint_key, &gate.taint_value)
             });
-            ack.in_flight.push(entry.pod);
+            in_flight.pods.push(entry.pod);
         }
     }
-    Ok(ack)
+    Ok(in_flight)
 }

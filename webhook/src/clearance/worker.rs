@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
+use lastcall_client::internal::seconds;
 use lastcall_client::{NodeClearance, Reason, Verdict};
 use lastcall_rules::schedule::{Look, Schedule, Situation};
 use lastcall_rules::verdict::{Ack, Finding, Quorum, Shortfall};
@@ -49,10 +50,6 @@ struct Worker {
 
 fn is_pending(clearance: &NodeClearance) -> bool {
     clearance.stands() && clearance.verdict().is_none()
-}
-
-fn seconds(seconds: i32) -> Duration {
-    Duration::from_secs(seconds.try_into().unwrap_or(0))
 }
 
 impl Worker {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kube::api::ListParams;
+use lastcall_client::internal::seconds;
 use lastcall_client::{NodeClearance, NodeClearanceSpec, Outcome, PodState, Reason, Verdict};
 use lastcall_rules::WorkloadRule;
 use lastcall_rules::text::plain;
@@ -161,10 +162,6 @@ fn waiting_for(clearance: &NodeClearance) -> String {
     } else {
         "waiting for lastcall to warm up".into()
     }
-}
-
-pub fn seconds(count: i32) -> Duration {
-    Duration::from_secs(count.unsigned_abs().into())
 }
 
 fn print(outcome: &Outcome, terms: &Terms) {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use lastcall_client::internal::seconds;
 use lastcall_client::{Outcome, Verdict};
 use lastcall_rules::WorkloadRule;
 use serde::Serialize;
@@ -122,7 +123,7 @@ impl Remover<'_> {
         };
 
         // The command must be dead, not just told to stop, by the time that the TTL is up.
-        let grace = STOP_GRACE.min(clear::seconds(self.terms.ttl) / 4);
+        let grace = STOP_GRACE.min(seconds(self.terms.ttl) / 4);
         if Instant::now() + grace >= expires {
             return Ok((Fate::Unknown, "the verdict took nearly all of --ttl; raise it".into()));
         }
