@@ -122,7 +122,8 @@ async fn a_bad_value_is_refused_by_name() {
 async fn only_strict_fails_closed_and_never_on_every_node_update() {
     let (fail, ignore) = ("Fail", "Ignore");
     let gate = |strict, gate| json!({"strict": strict, "taintGate": gate});
-    // The policies are for ordinary placements, critical placements, and taints.
+    // The policies are for ordinary placements, critical placements, and taints. Each kind of
+    // placement has a webhook for bindings and one for new pods.
     for (kubernetes, values, policies) in [
         ("1.34.0", json!({}), vec![ignore, ignore, ignore]),
         ("1.34.0", json!({"strict": true}), vec![fail, ignore, fail]),
@@ -136,8 +137,19 @@ async fn only_strict_fails_closed_and_never_on_every_node_update() {
         let rendered = render_for(kubernetes, values.clone()).await;
 
         let found: Vec<_> = rendered.webhooks().map(|webhook| &webhook["failurePolicy"]).collect();
-        assert_eq!(found, policies, "{kubernetes} {values}");
+        let wanted = [&[policies[0]; 2], &[policies[1]; 2], &policies[2..]].concat();
+        assert_eq!(found, wanted, "{kubernetes} {values}");
     }
+}
+
+#[tokio::test]
+async fn no_match_condition_is_evaluated_for_a_binding() {
+    let rendered = render_for("1.34.0", json!({})).await;
+
+    let unconditional = rendered.webhooks().filter(|webhook| webhook["matchConditions"].is_null());
+    let resources: Vec<_> =
+        unconditional.map(|webhook| &webhook["rules"][0]["resources"]).collect();
+    assert_eq!(resources, [&json!(["pods/binding", "bindings"]); 2]);
 }
 
 #[tokio::test]

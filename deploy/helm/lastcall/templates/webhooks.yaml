@@ -29,16 +29,18 @@ metadata:
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
     {{- end }}
 webhooks:
-  {{- /* Both exist in every mode, so that turning strict on adds no webhook that lacks its CA bundle. */}}
+  {{- /* All exist in every mode, so that turning strict on adds no webhook that lacks its CA bundle. */}}
   {{- range $isCritical := list false true }}
-  - name: {{ ternary "critical-placement" "placement" $isCritical }}.lastcall.internal
+  {{- /* Bindings go apart from new pods, because even a match condition that is true at once slows each bind. */}}
+  {{- range $isPod := list false true }}
+  - name: {{ if $isCritical }}critical-{{ end }}{{ if $isPod }}pod-{{ end }}placement.lastcall.internal
     {{- include "lastcall.webhook" (dict "root" $ "path" "/admit/placement") | nindent 4 }}
     failurePolicy: {{ ternary "Fail" "Ignore" (and $v.strict (not $isCritical)) }}
     rules:
       - apiGroups: [""]
         apiVersions: [v1]
         operations: [CREATE]
-        resources: [pods, pods/binding, bindings]
+        resources: {{ ternary "[pods]" "[pods/binding, bindings]" $isPod }}
         scope: Namespaced
     namespaceSelector:
       matchExpressions:
@@ -52,11 +54,12 @@ webhooks:
           operator: NotIn
           values: {{ toJson . }}
         {{- end }}
-    {{- if $hasMatchConditions }}
+    {{- if and $isPod $hasMatchConditions }}
     matchConditions:
       - name: names-a-node
-        expression: request.kind.kind == 'Binding' || (has(object.spec.nodeName) && object.spec.nodeName != '')
+        expression: has(object.spec.nodeName) && object.spec.nodeName != ''
     {{- end }}
+  {{- end }}
   {{- end }}
   {{- if $v.taintGate.enabled }}
   - name: taint.lastcall.internal
