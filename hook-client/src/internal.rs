@@ -67,7 +67,7 @@ pub struct MemberInfo {
     pub certificate: Option<String>,
     /// Why the newest certificate in the Secret is not in use, if it is not.
     pub certificate_error: Option<String>,
-    /// The first 20 nodes whose taint has outlived `maxTaintAge`.
+    /// Up to 20 nodes whose taint has outlived `maxTaintAge`.
     pub stuck_nodes: Vec<String>,
 }
 

@@ -1,6 +1,7 @@
 //! What a member knows about nodes, and for how long it has seen each closing taint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use crate::{Moment, Taint};
@@ -44,21 +45,30 @@ impl KnownNode {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Nodes {
-    by_name: BTreeMap<Box<str>, KnownNode>,
+    /// Every placement looks here, and a tree of long, similar names is slow to search.
+    by_name: HashMap<Box<str>, KnownNode>,
     max_taint_age: Duration,
+}
+
+/// For the model check, which tells states apart by their hash.
+impl Hash for Nodes {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.by_name.iter().collect::<BTreeMap<_, _>>(), self.max_taint_age).hash(state);
+    }
 }
 
 impl Nodes {
     pub fn new(max_taint_age: Duration) -> Self {
-        Self { by_name: BTreeMap::new(), max_taint_age }
+        Self { by_name: HashMap::new(), max_taint_age }
     }
 
     pub fn get(&self, name: &str) -> Option<&Node> {
         self.by_name.get(name).map(|known| &known.node)
     }
 
+    /// In no particular order.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Node)> {
         self.by_name.iter().map(|(name, known)| (&**name, &known.node))
     }
@@ -86,7 +96,7 @@ impl Nodes {
 
     /// Drops and returns the nodes that the relist did not contain.
     pub fn end_relist(&mut self) -> Vec<(Box<str>, Node)> {
-        let gone = self.by_name.extract_if(.., |_, known| !known.listed);
+        let gone = self.by_name.extract_if(|_, known| !known.listed);
         gone.map(|(name, known)| (name, known.node)).collect()
     }
 

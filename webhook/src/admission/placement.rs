@@ -37,19 +37,31 @@ pub const ANSWERS: &[(Decision, &str)] = &[
 ];
 
 pub async fn decide(app: &App, placement: &Placement) -> Answer {
+    match admit(app, placement, &Evidence::default()) {
+        Ok(ruling @ Ruling::Allow(_)) => word(&ruling, placement),
+        // Boxed, so that the usual placement does not carry the state of API calls around.
+        first_try => Box::pin(investigate(app, placement, first_try)).await,
+    }
+}
+
+fn admit(app: &App, placement: &Placement, evidence: &Evidence) -> Result<Ruling, Need> {
+    app.with_member(|member, now| member.admit(placement, evidence, now))
+}
+
+async fn investigate(app: &App, placement: &Placement, mut tried: Result<Ruling, Need>) -> Answer {
     let deadline = Instant::now() + READ_DEADLINE;
     let mut evidence = Evidence::default();
     let ruling = loop {
-        match app.with_member(|member, now| member.admit(placement, &evidence, now)) {
+        match tried {
             Ok(ruling) => break ruling,
-            // Boxed, so that the usual placement does not carry the state of an API call around.
-            Err(need) => Box::pin(gather(app, placement, need, &mut evidence, deadline)).await,
+            Err(need) => gather(app, placement, need, &mut evidence, deadline).await,
         }
+        tried = admit(app, placement, &evidence);
     };
     let answer = word(&ruling, placement);
     if matches!(answer.decision, Denied | WouldDeny)
         && !placement.dry_run
-        && let Some(pod) = Box::pin(rejected_pod(app, placement, evidence, deadline)).await
+        && let Some(pod) = rejected_pod(app, placement, evidence, deadline).await
     {
         let advisory = answer.decision == WouldDeny;
         app.audit.rejection(&pod, &placement.node, &answer.message, advisory, app.moment());
