@@ -18,7 +18,10 @@ use crate::verdicts::{clear, settled_calls};
 
 const AT_ONCE: usize = 100;
 /// Of each contender. Each bind uses up a pod.
-const MOST_BINDS_PER_BURST: usize = 40;
+const MOST_BINDS_PER_BURST: usize = 30;
+const BINDS_BEFORE_BURST: usize = 10;
+/// Spreads those binds over the whole burst.
+const PAUSE_BETWEEN_BINDS: Duration = Duration::from_millis(30);
 const USERS_OF_CPU: [&str; 4] = ["API server", "etcd", "both replicas", "callers and load"];
 
 /// In the order of [`USERS_OF_CPU`].
@@ -35,10 +38,13 @@ fn cpu_so_far(cluster: &Cluster) -> [Duration; 4] {
 pub async fn measure(population: &mut Population, report: &mut Report) {
     let (cluster, nodes) = (population.cluster.clone(), population.spare_nodes.clone());
     let _changes = population.pod_changes();
-    let (mut bursts, mut calls) = (Samples::default(), Samples::default());
+    let (mut bursts, mut calls, mut calm) = <(Samples, Samples, Samples)>::default();
     let (mut cpu, mut binds) = (<[Samples; 4]>::default(), <[Samples; 5]>::default());
     for _ in 0..ROUNDS {
         let calls_before = settled_calls(&cluster).await;
+        for _ in 0..BINDS_BEFORE_BURST {
+            bind(population, Contender::Lastcall, &mut calm).await;
+        }
         let (cpu_before, decided) = (cpu_so_far(&cluster), Cell::new(false));
         let burst = async {
             let all = nodes.iter().cycle().take(AT_ONCE).map(|node| clear(&cluster, node));
@@ -58,7 +64,7 @@ pub async fn measure(population: &mut Population, report: &mut Report) {
                 for contender in turns {
                     bind(population, contender, &mut binds[contender as usize]).await;
                 }
-                sleep(Duration::from_millis(5)).await;
+                sleep(PAUSE_BETWEEN_BINDS).await;
             }
         };
         let (outcomes, ()) = tokio::join!(burst, meanwhile);
@@ -75,7 +81,9 @@ pub async fn measure(population: &mut Population, report: &mut Report) {
     }
     let [null, lastcall] =
         [Contender::Null, Contender::Lastcall].map(|contender| binds[contender as usize].median());
+    report.note("bind just before, median ms: lastcall", figure(calm.median()));
     report.note("bind meanwhile, median ms: null webhook", figure(null));
     report.note("bind meanwhile, median ms: lastcall", figure(lastcall));
     report.judge("lastcall ÷ null webhook meanwhile", lastcall / null, Target::AtMost(1.1));
+    report.judge("bind meanwhile ÷ just before", lastcall / calm.median(), Target::AtMost(1.25));
 }

@@ -18,6 +18,8 @@ use crate::standalone::Standalone;
 
 const CONNECTIONS: usize = 8;
 const REVIEWS_PER_CONNECTION: usize = 2500;
+/// A shared machine's speed changes from second to second, so the servers take short turns.
+const REVIEWS_PER_TURN: usize = 250;
 const PLACEMENTS_PER_SECOND: u32 = 500;
 const PLACEMENT: &str = "/admit/placement";
 /// Below this size a start is mostly fixed costs, such as joining, so it is not judged.
@@ -73,22 +75,33 @@ pub async fn start_up(population: &Population, report: &mut Report) {
 
 pub async fn throughput(population: &Population, contenders: &Contenders, report: &mut Report) {
     let cluster = &population.cluster;
-    // Room for every review, since a full ledger would spare it the writes.
-    let replica = Standalone::start(cluster, &["--ledger-capacity=1000000"]).await;
+    // As in real use, the ledger neither fills, which would spare it the writes, nor keeps growing.
+    let flags = ["--ledger-capacity=1000000", "--commit-bound=2s"];
+    let replica = Standalone::start(cluster, &flags).await;
     let endpoint = replica.endpoint(cluster).await;
     let baseline = contenders.baseline.id().expect("the baseline runs");
     let reviews: Vec<Bytes> = (0..REVIEWS_PER_CONNECTION).map(|n| review(population, n)).collect();
 
     for (protocol, name) in [(Protocol::Http1, "HTTP/1.1"), (Protocol::Http2, "HTTP/2")] {
-        let (mut null, mut lastcall) = (Samples::default(), Samples::default());
+        let mut servers = [
+            Server::connect(&contenders.endpoint, "/null", protocol, baseline).await,
+            Server::connect(&endpoint, PLACEMENT, protocol, replica.pid()).await,
+        ];
+        let mut rates = <[Samples; 2]>::default();
         for _ in 0..ROUNDS {
-            null.0.push(
-                per_cpu_second(&contenders.endpoint, "/null", protocol, baseline, &reviews).await,
-            );
-            lastcall.0.push(
-                per_cpu_second(&endpoint, PLACEMENT, protocol, replica.pid(), &reviews).await,
-            );
+            let mut cpu = [Duration::ZERO; 2];
+            for turn in reviews.chunks(REVIEWS_PER_TURN) {
+                for (server, cpu) in servers.iter_mut().zip(&mut cpu) {
+                    *cpu += server.cpu_for(turn).await;
+                }
+            }
+            for (rate, cpu) in rates.iter_mut().zip(cpu) {
+                rate.0.push(float(CONNECTIONS * reviews.len()) / cpu.as_secs_f64() / 1000.0);
+            }
         }
+        let [null, lastcall] = rates;
+        let ratios: Samples =
+            lastcall.0.iter().zip(&null.0).map(|(ours, null)| ours / null).collect();
         report.note(
             &format!("{name}, 1,000 reviews per CPU second: null webhook"),
             null.with_range(),
@@ -99,34 +112,44 @@ pub async fn throughput(population: &Population, contenders: &Contenders, report
         );
         report.judge(
             &format!("{name}, lastcall ÷ null webhook"),
-            lastcall.median() / null.median(),
+            ratios.median(),
             Target::AtLeast(0.8),
         );
     }
     replica.discard(cluster).await;
 }
 
-async fn per_cpu_second(
-    endpoint: &Endpoint,
-    path: &str,
-    protocol: Protocol,
+struct Server {
+    connections: Vec<Connection>,
+    path: &'static str,
     pid: u32,
-    reviews: &[Bytes],
-) -> f64 {
-    let connections =
-        join_all((0..CONNECTIONS).map(|_| Connection::open(endpoint, protocol))).await;
-    let before = Usage::of(pid).cpu;
-    join_all(connections.into_iter().map(|mut connection| async move {
-        for review in reviews {
-            let (status, answer) =
-                connection.post(path, None, review.clone()).await.expect("an answer");
-            assert!(status == 200 && answer.contains(r#""allowed":true"#), "{answer}");
-        }
-    }))
-    .await;
-    float(CONNECTIONS * reviews.len())
-        / Usage::of(pid).cpu.saturating_sub(before).as_secs_f64()
-        / 1000.0
+}
+
+impl Server {
+    async fn connect(
+        endpoint: &Endpoint,
+        path: &'static str,
+        protocol: Protocol,
+        pid: u32,
+    ) -> Self {
+        let connections =
+            join_all((0..CONNECTIONS).map(|_| Connection::open(endpoint, protocol))).await;
+        Self { connections, path, pid }
+    }
+
+    /// Sends the reviews over every connection.
+    async fn cpu_for(&mut self, reviews: &[Bytes]) -> Duration {
+        let (path, before) = (self.path, Usage::of(self.pid).cpu);
+        join_all(self.connections.iter_mut().map(|connection| async move {
+            for review in reviews {
+                let (status, answer) =
+                    connection.post(path, None, review.clone()).await.expect("an answer");
+                assert!(status == 200 && answer.contains(r#""allowed":true"#), "{answer}");
+            }
+        }))
+        .await;
+        Usage::of(self.pid).cpu.saturating_sub(before)
+    }
 }
 
 /// A watch cannot resume on a restarted API server, unless its last event was etcd's last write.

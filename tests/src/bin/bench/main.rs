@@ -64,6 +64,8 @@ struct Plan {
 
 /// Each measurement is repeated this often, with the contenders taking turns.
 const ROUNDS: usize = 5;
+/// A fifth of the nodes are kept empty for verdicts, and there must be one.
+const SMALLEST: usize = 5;
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -78,6 +80,10 @@ async fn main() -> ExitCode {
         Form::Large => Plan { sizes: &[5000], pods: 150_000, binds: 280, memory_run: seconds(140) },
     };
     let sizes = if nodes.is_empty() { plan.sizes } else { &nodes };
+    if sizes[0] < SMALLEST || !sizes.is_sorted_by(|a, b| a < b) {
+        eprintln!("--nodes takes rising sizes of at least {SMALLEST}");
+        return ExitCode::from(2);
+    }
     let began = Instant::now();
     let progress = |step: &str| eprintln!("{:>5.0}s  {step}", began.elapsed().as_secs_f64());
 
