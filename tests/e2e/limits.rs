@@ -1,5 +1,7 @@
 //! The bounds in docs/limits.md.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -150,6 +152,40 @@ async fn a_full_ledger_or_too_many_clearances_give_unknown_and_then_recover() {
     })
     .await;
     cleared(&cluster, &empty).await;
+}
+
+#[tokio::test]
+async fn a_burst_of_clearances_reaches_the_api_server_eight_calls_at_a_time() {
+    let cluster = Cluster::builder().values(json!({"replicaCount": 1})).start().await;
+    let node = cordoned_node(&cluster).await;
+    let (held, peak) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let slowly = {
+        let peak = peak.clone();
+        move |_| {
+            let (held, peak) = (held.clone(), peak.clone());
+            async move {
+                peak.fetch_max(held.fetch_add(1, SeqCst) + 1, SeqCst);
+                tokio::time::sleep(Duration::from_millis(300)).await;
+                held.fetch_sub(1, SeqCst);
+                true
+            }
+        }
+    };
+    let status_writes = json!({
+        "apiGroups": ["lastcall.internal"],
+        "apiVersions": ["*"],
+        "operations": ["UPDATE"],
+        "resources": ["nodeclearances/status"],
+    });
+    let _webhook = cluster.add_webhook(status_writes, slowly).await;
+    until("the API server calls the slow webhook", || async {
+        cleared(&cluster, &node).await;
+        peak.load(SeqCst) > 0
+    })
+    .await;
+
+    join_all((0..24).map(|_| cleared(&cluster, &node))).await;
+    assert!((2..=8).contains(&peak.load(SeqCst)), "{peak:?} writes at once");
 }
 
 /// Sends `body` over many connections until the future is dropped, and notes each status.

@@ -58,6 +58,21 @@ impl Cluster {
         &self,
         allows: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
     ) -> DropGuard {
+        let rule = json!({
+            "apiGroups": [""],
+            "apiVersions": ["v1"],
+            "operations": ["CREATE"],
+            "resources": ["pods", "pods/binding", "bindings"],
+        });
+        self.add_webhook(rule, allows).await
+    }
+
+    /// The same for any requests. A rule for cluster-scoped objects needs a private cluster.
+    pub async fn add_webhook<F: Future<Output = bool> + Send + 'static>(
+        &self,
+        rule: Value,
+        allows: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
+    ) -> DropGuard {
         let (address, name) = (self.free_address(), unique("hold"));
         let answer = move |request| review(request, allows.clone());
         let server = https::serve(address, self.plane().pki.acceptor.clone(), answer);
@@ -75,12 +90,7 @@ impl Cluster {
                     "caBundle": ByteString(self.ca().into()),
                 },
                 "namespaceSelector": {"matchLabels": {TENANT_LABEL: self.namespace()}},
-                "rules": [{
-                    "apiGroups": [""],
-                    "apiVersions": ["v1"],
-                    "operations": ["CREATE"],
-                    "resources": ["pods", "pods/binding", "bindings"],
-                }],
+                "rules": [rule],
             }],
         }));
         let created = Api::all(self.client()).create(&PostParams::default(), &configuration).await;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use crate::verdict::Ack;
 
-/// A clearance that has waited this long gets a look, since `Abort` and `Gone` need no acks.
+/// A clearance that has waited this long for other members gets a look, since `Abort` and `Gone`
+/// need no acks.
 const EARLY_LOOK: Duration = Duration::from_millis(500);
 /// How long the other members leave a clearance to the one whose turn it is.
 const STAND_IN_AFTER: Duration = Duration::from_secs(2);
@@ -37,6 +38,8 @@ pub struct Situation<'a> {
 
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
+    /// A member's own ack comes first. If that had to queue, looks would only lengthen the queue.
+    waiting_since: Option<Duration>,
     quorum_since: Option<Duration>,
     looked_early: bool,
     looked_for_in_flight: bool,
@@ -53,6 +56,7 @@ impl Schedule {
         if age + LAST_LOOK_LEAD >= timeout {
             return Some(Look::Last);
         }
+        let waiting_since = *self.waiting_since.get_or_insert(age);
         self.quorum_since = situation.quorum_likely.then(|| self.quorum_since.unwrap_or(age));
         if let Some(since) = self.quorum_since {
             let my_turn = acks.iter().rfind(|ack| ack.warm).is_none_or(is_mine);
@@ -61,7 +65,7 @@ impl Schedule {
         let holds_in_flight = acks.iter().any(|ack| is_mine(ack) && ack.in_flight.count > 0);
         let early = (holds_in_flight && first_time(&mut self.looked_for_in_flight))
             || (situation.looks_moot && first_time(&mut self.looked_for_moot))
-            || (age >= EARLY_LOOK && first_time(&mut self.looked_early));
+            || (age >= waiting_since + EARLY_LOOK && first_time(&mut self.looked_early));
         early.then_some(Look::Early)
     }
 }

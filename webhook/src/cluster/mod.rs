@@ -24,7 +24,8 @@ pub struct Cluster {
     pub upkeep: Lane,
     /// What a review needs to know.
     pub live_reads: Lane,
-    /// Acks, looks and verdicts.
+    /// Acks, looks and verdicts. It is narrow so that a burst of clearances queues here, and not
+    /// in the API server in front of placements.
     pub clearances: Lane,
     /// Who is calling the HTTP callback.
     pub auth: Lane,
@@ -41,7 +42,7 @@ impl Cluster {
         Self {
             upkeep: lane(16, 15),
             live_reads: lane(16, 2),
-            clearances: lane(32, 10),
+            clearances: lane(8, 10),
             auth: lane(8, 5),
             node_search: lane(1, 15),
             pods: PodLister::new(lane(2, 30), lane(32, 5)),

@@ -32,6 +32,22 @@ fn the_last_warm_member_to_acknowledge_goes_first() {
 }
 
 #[test]
+fn the_time_that_a_members_own_ack_took_does_not_bring_the_early_look_forward() {
+    let (mut schedule, acks) = (Schedule::default(), [ack("me", true)]);
+    let looks = [900, 1300, 1400].map(|millis| {
+        schedule.next(&Situation {
+            age: Duration::from_millis(millis),
+            timeout: secs(10),
+            me: Some("me"),
+            acks: &acks,
+            quorum_likely: false,
+            looks_moot: false,
+        })
+    });
+    assert_eq!(looks, [None, None, Some(Look::Early)]);
+}
+
+#[test]
 fn a_clearance_that_has_to_wait_gets_an_early_look_and_a_last_one() {
     let waiting = [(500, Look::Early), (9500, Look::Last)];
     assert_eq!(looks(&[ack("me", true)], false, false), waiting);
