@@ -8,8 +8,6 @@ use crate::verdict::Ack;
 /// A clearance that has waited this long for other members gets a look, since `Abort` and `Gone`
 /// need no acks.
 const EARLY_LOOK: Duration = Duration::from_millis(500);
-/// How long the other members leave a clearance to the one whose turn it is.
-const STAND_IN_AFTER: Duration = Duration::from_secs(2);
 /// The last look starts this long before the timeout, so that the caller hears the reason.
 const LAST_LOOK_LEAD: Duration = Duration::from_millis(500);
 
@@ -36,6 +34,12 @@ pub struct Situation<'a> {
     pub looks_moot: bool,
 }
 
+/// How long the other members leave a clearance to the one whose turn it is. That one may be
+/// scanning a large cluster's pods, which a second scan would only slow down.
+fn stand_in_after(timeout: Duration) -> Duration {
+    (timeout / 6).clamp(Duration::from_secs(2), Duration::from_secs(10))
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
     /// A member's own ack comes first. If that had to queue, looks would only lengthen the queue.
@@ -60,7 +64,7 @@ impl Schedule {
         self.quorum_since = situation.quorum_likely.then(|| self.quorum_since.unwrap_or(age));
         if let Some(since) = self.quorum_since {
             let my_turn = acks.iter().rfind(|ack| ack.warm).is_none_or(is_mine);
-            return (my_turn || age >= since + STAND_IN_AFTER).then_some(Look::Deciding);
+            return (my_turn || age >= since + stand_in_after(timeout)).then_some(Look::Deciding);
         }
         let holds_in_flight = acks.iter().any(|ack| is_mine(ack) && ack.in_flight.count > 0);
         let early = (holds_in_flight && first_time(&mut self.looked_for_in_flight))

@@ -32,6 +32,26 @@ fn the_last_warm_member_to_acknowledge_goes_first() {
 }
 
 #[test]
+fn another_member_stands_in_after_a_sixth_of_the_timeout_within_bounds() {
+    let acks = [ack("me", true), ack("peer", true)];
+    for (timeout, stands_in) in [(6, 2), (30, 5), (60, 10), (600, 10)] {
+        let mut schedule = Schedule::default();
+        let first_look = (0..timeout).find(|age| {
+            let look = schedule.next(&Situation {
+                age: secs(*age),
+                timeout: secs(timeout),
+                me: Some("me"),
+                acks: &acks,
+                quorum_likely: true,
+                looks_moot: false,
+            });
+            look == Some(Look::Deciding)
+        });
+        assert_eq!(first_look, Some(stands_in), "with a timeout of {timeout} s");
+    }
+}
+
+#[test]
 fn the_time_that_a_members_own_ack_took_does_not_bring_the_early_look_forward() {
     let (mut schedule, acks) = (Schedule::default(), [ack("me", true)]);
     let looks = [900, 1300, 1400].map(|millis| {
