@@ -23,7 +23,7 @@ const PLACEMENT: &str = "/admit/placement";
 
 /// What the replica says to these bytes before it closes the connection.
 async fn answer_to(replica: &Endpoint, bytes: &[u8]) -> String {
-    let mut stream = replica.connect().await.unwrap();
+    let mut stream = replica.connect_patiently().await;
     let _ = stream.write_all(bytes).await;
     let _ = stream.flush().await;
     let mut answer = Vec::new();

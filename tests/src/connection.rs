@@ -23,7 +23,7 @@ impl Connection {
     pub async fn open(endpoint: &Endpoint, protocol: Protocol) -> Self {
         let mut endpoint = endpoint.clone();
         endpoint.tls.alpn_protocols.extend((protocol == Protocol::Http2).then(|| b"h2".to_vec()));
-        let stream = TokioIo::new(endpoint.connect().await.expect("connect"));
+        let stream = TokioIo::new(endpoint.connect_patiently().await);
         match protocol {
             Protocol::Http1 => {
                 let (sender, connection) = http1::handshake(stream).await.expect("speak HTTP/1.1");

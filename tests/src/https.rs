@@ -1,6 +1,7 @@
 //! Small HTTP clients and servers.
 
 use std::convert::Infallible;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use tokio::task::JoinSet;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::{PATIENCE, RELEASE};
+use crate::{PATIENCE, RELEASE, eventually};
 
 /// lastcall's HTTPS port, on one replica or on the Service.
 #[derive(Clone)]
@@ -65,6 +66,22 @@ impl Endpoint {
     pub async fn connect(&self) -> Result<TlsStream<TcpStream>> {
         let connector = TlsConnector::from(Arc::new(self.tls.clone()));
         Ok(connector.connect(Self::server_name().try_into()?, connect(self.address).await?).await?)
+    }
+
+    /// Tries again if the replica hangs up. It gives a handshake 5 s, which a loaded machine can
+    /// miss when a test opens many connections at once.
+    pub async fn connect_patiently(&self) -> TlsStream<TcpStream> {
+        let hung_up = |error: &anyhow::Error| {
+            let kind = error.downcast_ref().map(std::io::Error::kind);
+            matches!(kind, Some(UnexpectedEof | ConnectionReset | BrokenPipe))
+        };
+        eventually("a TLS handshake gets through", || async {
+            match self.connect().await {
+                Err(error) if hung_up(&error) => None,
+                outcome => Some(outcome.expect("connect")),
+            }
+        })
+        .await
     }
 
     /// Sends one request over HTTP/1.1. Its URI is a path.
