@@ -39,14 +39,13 @@ pub async fn settled_calls(cluster: &Cluster) -> usize {
 
 pub async fn measure(population: &Population, report: &mut Report) {
     let changes = population.pod_changes();
-    let write = one_at_a_time(population, report).await;
+    one_at_a_time(population, report).await;
     reopening(population, report).await;
     drop(changes);
-    quiet(population, write, report).await;
+    quiet(population, report).await;
 }
 
-/// Gives the median plain write.
-async fn one_at_a_time(population: &Population, report: &mut Report) -> f64 {
+async fn one_at_a_time(population: &Population, report: &mut Report) {
     let cluster = &population.cluster;
     let maps = Api::<ConfigMap>::namespaced(cluster.client(), cluster.namespace());
     let mut nodes = population.spare_nodes.iter().cycle();
@@ -76,7 +75,6 @@ async fn one_at_a_time(population: &Population, report: &mut Report) -> f64 {
         "API calls by both replicas for a clearance",
         figure(float(calls) / float(ROUNDS * VERDICTS_PER_ROUND)),
     );
-    writes.median()
 }
 
 async fn reopening(population: &Population, report: &mut Report) {
@@ -100,7 +98,7 @@ async fn reopening(population: &Population, report: &mut Report) {
     report.judge("uncordon to open again, slowest, ms", reopenings.max(), Target::AtMost(1000.0));
 }
 
-async fn quiet(population: &Population, write: f64, report: &mut Report) {
+async fn quiet(population: &Population, report: &mut Report) {
     let cluster = &population.cluster;
     let pods = Api::<k8s_openapi::api::core::v1::Pod>::all(cluster.client());
     let (mut lists, mut verdicts) = (Samples::default(), Samples::default());
@@ -118,10 +116,5 @@ async fn quiet(population: &Population, write: f64, report: &mut Report) {
     }
     report.note("plain consistent list of a node's pods, ms", lists.with_range());
     report.note("verdict in a quiet cluster, ms", verdicts.with_range());
-    let allowance = lists.median() + WRITES * write;
-    report.judge(
-        "that ÷ (the list + 25 plain writes)",
-        verdicts.median() / allowance,
-        Target::AtMost(1.0),
-    );
+    report.judge("that ÷ the plain list", verdicts.median() / lists.median(), Target::AtMost(1.0));
 }
