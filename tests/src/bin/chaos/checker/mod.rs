@@ -173,6 +173,11 @@ impl Replay {
     }
 
     fn update_case(&mut self, event: &Event, clearance: &Clearance) {
+        // A slow member may append its ack to a clearance that has ended and been judged.
+        let is_forgotten = event.change == Change::Modified && !self.cases.contains_key(&event.uid);
+        if is_forgotten && clearance.ended.is_some() {
+            return;
+        }
         let new = || Case::new(clearance.clone(), event.revision);
         self.cases.entry(event.uid.clone()).or_insert_with(new).clearance = clearance.clone();
     }

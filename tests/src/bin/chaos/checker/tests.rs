@@ -1,4 +1,4 @@
-//! Hand-made histories. Each violation must be found, and its innocent twin must pass.
+//! Made-up histories. Each violation must be found, and its innocent twin must pass.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -218,6 +218,14 @@ fn a_safe_ends_only_with_its_ttl_or_its_node() {
     story().ask().safe().end("2030-01-01T12:09:59Z").shows(&[EndedEarly]);
     story().ask().safe().end("2030-01-01T12:10:00Z").shows(&[]);
     story().ask().safe().delete("n").end(NOW).shows(&[]);
+}
+
+#[test]
+fn a_write_to_an_ended_clearance_matters_only_if_it_makes_it_stand_again() {
+    let ended = story().ask().safe().node(false).end(NOW).node(true);
+    ended.clone().end(NOW).plain_pod().shows(&[]);
+    ended.safe().plain_pod().shows(&[PodUnderSafe]);
+    story().ask().safe().end(NOW).end(NOW).shows(&[EndedEarly]);
 }
 
 #[test]
