@@ -10,8 +10,8 @@ use lastcall_rules::text::{is_object_name, plain};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use crate::internal::seconds;
 use crate::{Error, NodeClearance, NodeClearanceSpec, Outcome, Reason, Verdict, follow};
+use lastcall_api::seconds;
 
 /// Members count the timeout from when they see the clearance, which is a little later.
 const VERDICT_GRACE: Duration = Duration::from_millis(250);

@@ -31,16 +31,15 @@
 mod client;
 mod error;
 mod follow;
-#[doc(hidden)]
-#[allow(missing_docs)]
-pub mod internal;
 mod outcome;
-mod resource;
 
 pub use client::Client;
 pub use error::Error;
-pub use outcome::Outcome;
-pub use resource::{
+/// What the server and `kubectl-lastcall` must agree on. Not for other programs: it may change.
+#[doc(hidden)]
+pub use lastcall_api as internal;
+pub use lastcall_api::{
     Ack, BlockingPod, NodeClearance, NodeClearanceSpec, NodeClearanceStatus, PodState, Reason,
     TaintGate, Verdict,
 };
+pub use outcome::Outcome;

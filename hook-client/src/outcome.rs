@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::internal::seconds;
 use crate::{BlockingPod, NodeClearance, Reason, Verdict};
+use lastcall_api::seconds;
 
 /// A verdict, with its grounds.
 #[derive(Clone, Debug, Serialize)]

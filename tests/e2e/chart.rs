@@ -62,7 +62,7 @@ fn the_crd_is_the_one_generated_from_the_rust_type() {
     let file = std::fs::read(chart().join("files/crd.json")).unwrap();
     let in_chart: Value = serde_json::from_slice(&file).unwrap();
 
-    assert!(in_chart == json!(lastcall_client::internal::crd()), "run `make crd`");
+    assert!(in_chart == json!(lastcall_api::crd()), "run `make crd`");
 }
 
 #[test]

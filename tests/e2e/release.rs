@@ -44,7 +44,7 @@ async fn a_restart_and_an_upgrade_disturb_no_binding_and_keep_the_clearances() {
 
     let restart = ["rollout", "restart", "deployment/lastcall", "--namespace", RELEASE];
     replace_replicas(&cluster, async { cluster.kubectl(&restart).await.success() }).await;
-    let mut newer = lastcall_client::internal::crd();
+    let mut newer = lastcall_api::crd();
     newer.spec.names.short_names = Some(vec!["newer".into()]);
     std::fs::write(copy.join("files/crd.json"), json!(newer).to_string()).unwrap();
     replace_replicas(&cluster, cluster.upgrade(json!({"maxTaintAge": "20m"}))).await;

@@ -21,7 +21,7 @@ const ENDED_AT: &str = "2030-01-01T00:00:00Z";
 /// The resource is there, but no replica: the test writes whatever verdict there is.
 async fn cluster_without_replicas() -> Cluster {
     let cluster = Cluster::builder().unguarded().start().await;
-    let crd = lastcall_client::internal::crd();
+    let crd = lastcall_api::crd();
     Api::all(cluster.client()).create(&PostParams::default(), &crd).await.unwrap();
     until_served(&cluster).await;
     cluster

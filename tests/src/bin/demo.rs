@@ -7,7 +7,7 @@ use clap::Parser;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::Api;
 use kube::api::ListParams;
-use lastcall_client::internal::EVENT_LABEL;
+use lastcall_api::EVENT_LABEL;
 use lastcall_tests::races::{Autoscaler, Race, Story};
 use lastcall_tests::{CLUSTER_AUTOSCALER_TAINT, Cluster, Tool, binary, unique};
 

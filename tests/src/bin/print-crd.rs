@@ -1,5 +1,5 @@
 //! Prints the CRD for the chart.
 
 fn main() {
-    println!("{:#}", serde_json::json!(lastcall_client::internal::crd()));
+    println!("{:#}", serde_json::json!(lastcall_api::crd()));
 }

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use lastcall_client::internal::CANARY_MESSAGE;
+use lastcall_api::CANARY_MESSAGE;
 use lastcall_rules::text::plain;
 use serde::Serialize;
 use serde_json::{Value, json};

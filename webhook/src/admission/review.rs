@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use lastcall_client::internal::CANARY_POD;
+use lastcall_api::CANARY_POD;
 use lastcall_rules::placement::{Placement, Route};
 use lastcall_rules::pod::{PodMeta, PodSpec, PodStatus};
 use lastcall_rules::{Node, Pod, PodId, TaintKeys};

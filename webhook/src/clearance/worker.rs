@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
-use lastcall_client::internal::seconds;
+use lastcall_api::seconds;
 use lastcall_client::{NodeClearance, Reason, Verdict};
 use lastcall_rules::schedule::{Look, Schedule, Situation};
 use lastcall_rules::verdict::{Ack, Finding, Quorum, Shortfall};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1;
 use kube::api::PostParams;
-use lastcall_client::internal::{CANARY_MESSAGE, CANARY_POD, canary_binding};
+use lastcall_api::{CANARY_MESSAGE, CANARY_POD, canary_binding};
 use serde::de::IgnoredAny;
 use tokio::time::sleep;
 use tracing::{info, warn};

@@ -8,7 +8,7 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use kube::api::{PostParams, Preconditions};
 use kube::core::Request;
-use lastcall_client::internal::{MEMBER_ANNOTATION, MEMBER_LABEL, MemberInfo};
+use lastcall_api::{MEMBER_ANNOTATION, MEMBER_LABEL, MemberInfo};
 use tokio::time::sleep;
 use tracing::{info, warn};
 

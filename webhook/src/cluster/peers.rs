@@ -8,7 +8,7 @@ use std::time::Duration;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use kube::api::{ListParams, Preconditions};
-use lastcall_client::internal::{MEMBER_LABEL, MemberInfo};
+use lastcall_api::{MEMBER_LABEL, MemberInfo};
 use lastcall_rules::peers::Peer;
 use tokio::time::sleep;
 use tracing::warn;

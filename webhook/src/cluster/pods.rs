@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1;
 use kube::api::{ListParams, VersionMatch};
-use lastcall_client::internal::CANARY_POD;
+use lastcall_api::CANARY_POD;
 use lastcall_rules::text::is_object_name;
 use lastcall_rules::{Pod, PodId};
 use serde::de::IgnoredAny;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kube::api::ListParams;
-use lastcall_client::internal::seconds;
+use lastcall_api::seconds;
 use lastcall_client::{NodeClearance, NodeClearanceSpec, Outcome, PodState, Reason, Verdict};
 use lastcall_rules::WorkloadRule;
 use lastcall_rules::text::plain;

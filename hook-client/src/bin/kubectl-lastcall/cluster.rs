@@ -9,7 +9,7 @@ use kube::api::{GetParams, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::{Request, Status};
 use kube::{Config, Resource};
-use lastcall_client::internal::{MEMBER_LABEL, MemberInfo};
+use lastcall_api::{MEMBER_LABEL, MemberInfo};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use kube::api::ListParams;
 use kube::{Resource, ResourceExt};
+use lastcall_api::EVENT_LABEL;
 use lastcall_client::NodeClearance;
-use lastcall_client::internal::EVENT_LABEL;
 use serde::Serialize;
 use serde_json::json;
 

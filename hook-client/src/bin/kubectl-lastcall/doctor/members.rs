@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use lastcall_client::internal::MemberInfo;
+use lastcall_api::MemberInfo;
 
 use super::finding::{Check, Finding};
 use super::installation::Installation;

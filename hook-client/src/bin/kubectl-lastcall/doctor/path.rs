@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
-use lastcall_client::internal::{CANARY_MESSAGE, CANARY_POD, canary_binding};
+use lastcall_api::{CANARY_MESSAGE, CANARY_POD, canary_binding};
 use rustls::RootCertStore;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use lastcall_client::internal::seconds;
+use lastcall_api::seconds;
 use lastcall_client::{Outcome, Verdict};
 use lastcall_rules::WorkloadRule;
 use serde::Serialize;

@@ -1,6 +1,7 @@
 //! The `NodeClearance` custom resource. The chart's CRD is generated from these types.
 
 use std::fmt;
+use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
@@ -84,6 +85,11 @@ impl NodeClearanceSpec {
             None => Ok(()),
         }
     }
+}
+
+/// A duration in a clearance's spec. A negative one counts as none.
+pub fn seconds(count: i32) -> Duration {
+    Duration::from_secs(count.try_into().unwrap_or_default())
 }
 
 fn default_timeout_seconds() -> i32 {

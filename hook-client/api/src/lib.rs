@@ -1,0 +1,15 @@
+//! What lastcall stores in a cluster, and the words that its server and its clients share.
+//!
+//! Internal, with no stable API. Other programs get the stable part from `lastcall-client`.
+
+mod canary;
+mod clearance;
+mod crd;
+mod event;
+mod member;
+
+pub use canary::*;
+pub use clearance::*;
+pub use crd::*;
+pub use event::*;
+pub use member::*;

@@ -1,0 +1,40 @@
+//! A member's Lease.
+
+use k8s_openapi::api::coordination::v1::Lease;
+use lastcall_rules::{TaintKeys, WorkloadRule};
+use serde::{Deserialize, Serialize};
+
+/// Every member's Lease has this label, with the value `true`.
+pub const MEMBER_LABEL: &str = "lastcall.internal/member";
+/// The Lease annotation that holds a [`MemberInfo`] as JSON.
+pub const MEMBER_ANNOTATION: &str = "lastcall.internal/member-info";
+
+/// What a member says about itself on its Lease, as of its last renewal.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct MemberInfo {
+    pub version: String,
+    pub lease_duration_millis: u64,
+    pub commit_bound_millis: u64,
+    pub max_taint_age_millis: u64,
+    pub workload: WorkloadRule,
+    pub taints: TaintKeys,
+    pub audit: bool,
+    pub canary_namespace: String,
+    pub warm: bool,
+    pub leaving: bool,
+    /// Why the last canary failed, if it did.
+    pub canary_error: Option<String>,
+    /// The certificate chain that it serves, as PEM.
+    pub certificate: Option<String>,
+    /// Why the newest certificate in the Secret is not in use, if it is not.
+    pub certificate_error: Option<String>,
+    /// Up to 20 nodes whose taint has outlived `maxTaintAge`.
+    pub stuck_nodes: Vec<String>,
+}
+
+impl MemberInfo {
+    pub fn of(lease: &Lease) -> Option<Self> {
+        serde_json::from_str(lease.metadata.annotations.as_ref()?.get(MEMBER_ANNOTATION)?).ok()
+    }
+}
