@@ -1,6 +1,7 @@
 //! lastcall's decisions. Nothing here does I/O or reads a clock.
 
 pub mod history;
+pub mod identity;
 pub mod ledger;
 mod member;
 mod nodes;

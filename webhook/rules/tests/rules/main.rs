@@ -1,6 +1,7 @@
 //! Tables and seeded property tests for the rules.
 
 mod history;
+mod identity;
 mod ledger;
 mod membership;
 mod placement;
