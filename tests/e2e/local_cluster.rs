@@ -2,7 +2,12 @@
 
 use std::path::Path;
 
-use lastcall_tests::{Cluster, Named, Route, refusal, until};
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+use k8s_openapi::api::batch::v1::Job;
+use kube::Api;
+use kube::api::ListParams;
+use kube::runtime::wait::{Condition, conditions};
+use lastcall_tests::{Cluster, Named, RELEASE, Route, refusal, until};
 use serde_json::json;
 
 #[tokio::test]
@@ -58,4 +63,52 @@ async fn a_dropped_cluster_leaves_no_process_and_no_file() {
     drop(cluster);
 
     until("everything is gone", || async { !paths.iter().any(|path| path.exists()) }).await;
+}
+
+#[tokio::test]
+async fn an_evicted_pod_of_a_deployment_goes_and_is_replaced() {
+    let cluster = Cluster::shared_with_controllers().await;
+    cluster.add_node().await;
+    let web = cluster.pod().deployment(1).await;
+    let first = cluster.wait_until_running(&web, 1).await.remove(0);
+
+    cluster.evict(&first).await;
+
+    until("the pod is gone", || async { cluster.current_pod(&first).await.is_none() }).await;
+    let deployments = Api::<Deployment>::namespaced(cluster.client(), cluster.namespace());
+    assert_ne!(cluster.wait_until_running(&web, 1).await[0].name(), first.name());
+    until("the Deployment is available", || async {
+        deployments.get(web.name()).await.unwrap().status.unwrap().available_replicas == Some(1)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_job_completes_once_its_time_is_up() {
+    let cluster = Cluster::shared_with_controllers().await;
+    cluster.add_node().await;
+
+    let job = cluster.pod().running_for(2).job().await;
+
+    let jobs = Api::<Job>::namespaced(cluster.client(), cluster.namespace());
+    let current = || async { jobs.get(job.name()).await.unwrap() };
+    until("the Job is complete", || async {
+        conditions::is_job_completed().matches_object(Some(&current().await))
+    })
+    .await;
+    let status = current().await.status.unwrap();
+    let ran = status.completion_time.unwrap().0.duration_since(status.start_time.unwrap().0);
+    assert!(ran.as_secs() >= 2, "{ran}");
+}
+
+#[tokio::test]
+async fn the_controller_manager_leaves_lastcalls_own_deployment_to_the_stand_in() {
+    let cluster = Cluster::shared_with_controllers().await;
+    let deployment = cluster.release_api::<Deployment>().get(RELEASE).await.unwrap();
+
+    cluster.event(&deployment, "ReplicaSetCreateError").await;
+
+    let sets = cluster.release_api::<ReplicaSet>().list(&ListParams::default()).await.unwrap();
+    assert_eq!(sets.items, []);
+    assert_eq!(deployment.status.unwrap().ready_replicas, Some(2));
 }

@@ -75,6 +75,7 @@ async fn report(
         updated_replicas: count(&|replica| *replica.template() == spec.template),
         ready_replicas: count(&Replica::is_ready),
         available_replicas: count(&Replica::is_ready),
+        conditions: deployment.status.as_ref().and_then(|status| status.conditions.clone()),
         ..DeploymentStatus::default()
     };
     if deployment.status.as_ref() != Some(&status) {

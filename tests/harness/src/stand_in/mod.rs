@@ -1,8 +1,9 @@
-//! Stand-ins for the kubelet and kube-proxy. They act on lastcall's namespace alone.
+//! Stand-ins for the kubelet and kube-proxy. Only the pods of lastcall's namespace get processes.
 
 mod api_link;
 mod container;
 mod deployment;
+mod kubelets;
 mod replica;
 mod service;
 mod test_pods;
@@ -17,6 +18,7 @@ use k8s_openapi::NamespaceResourceScope;
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
+pub use kubelets::RUN_SECONDS;
 pub use replica::Replica;
 use serde::de::DeserializeOwned;
 pub use service::Routing;
@@ -57,6 +59,10 @@ impl StandIns {
         this.spawn(service::follow(this.clone()));
         this.spawn(test_pods::follow(this.clone()));
         this
+    }
+
+    pub fn start_kubelets(&self) {
+        self.spawn(kubelets::run(self.client.clone()));
     }
 
     /// Every replica, including those that are being replaced, oldest first.

@@ -50,10 +50,10 @@ pub use machine::usage::Usage;
 pub use machine::{binary, chart, repository};
 pub use metrics::Metrics;
 pub use objects::{
-    CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Named, NodeBuilder, PodBuilder, PodNames, Route,
-    User, from_json, refusal, unique,
+    CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Named, NodeBuilder, NodeClaims, PodBuilder,
+    PodNames, Route, User, from_json, refusal, unique,
 };
-pub use stand_in::Replica;
+pub use stand_in::{RUN_SECONDS, Replica};
 pub use wait::{PATIENCE, eventually, eventually_within, until};
 
 /// The Helm release's name and namespace, and the name of most of its objects.

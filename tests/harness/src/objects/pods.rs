@@ -1,5 +1,7 @@
 //! Pods, and the three ways onto a node. No container ever runs.
 
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::scheduling::v1::PriorityClass;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
@@ -7,7 +9,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{TENANT_LABEL, merge};
-use crate::{Cluster, Named, User, eventually, from_json, unique, until};
+use crate::{Cluster, Named, RUN_SECONDS, User, eventually, from_json, unique, until};
 
 /// A way onto a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +64,11 @@ impl PodBuilder {
         self.with(json!({"spec": {"tolerations": [{"operator": "Exists"}]}}))
     }
 
+    /// With [`crate::ClusterBuilder::kubelets`], it succeeds this long after its `startTime`.
+    pub fn running_for(self, seconds: u64) -> Self {
+        self.annotated(RUN_SECONDS, &seconds.to_string())
+    }
+
     /// Takes a class from [`Cluster::priority_class`].
     pub fn priority_class(self, class: &str) -> Self {
         self.with(json!({"spec": {"priorityClassName": class}}))
@@ -101,9 +108,45 @@ impl PodBuilder {
 
     /// Hands the pod to the real scheduler, which picks among this test's nodes. Does not wait.
     pub async fn schedule(self) -> Pod {
+        self.for_scheduler().create().await
+    }
+
+    fn for_scheduler(self) -> Self {
         let selector = json!({TENANT_LABEL: self.cluster.namespace()});
         let spec = json!({"schedulerName": "default-scheduler", "nodeSelector": selector});
-        self.with(json!({"spec": spec})).create().await
+        self.with(json!({"spec": spec}))
+    }
+
+    /// A controller's template for pods like [`PodBuilder::schedule`]'s, labelled `app=NAME`.
+    pub fn template(&self) -> Value {
+        let app = json!({"metadata": {"labels": {"app": self.build().name()}}});
+        let pod = self.clone().for_scheduler().with(app).pod;
+        let (labels, annotations) = (&pod["metadata"]["labels"], &pod["metadata"]["annotations"]);
+        json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": pod["spec"]})
+    }
+
+    /// Stores a Deployment of such pods, under the pod's name. Does not wait.
+    pub async fn deployment(self, replicas: u32) -> Deployment {
+        let selector = json!({"matchLabels": {"app": self.build().name()}});
+        let spec = json!({"replicas": replicas, "selector": selector, "template": self.template()});
+        self.create_controller(spec).await
+    }
+
+    /// Stores a Job of one such pod, which is not retried, under the pod's name. Does not wait.
+    pub async fn job(self) -> Job {
+        let once = self.with(json!({"spec": {"restartPolicy": "Never"}}));
+        once.create_controller(json!({"backoffLimit": 0, "template": once.template()})).await
+    }
+
+    async fn create_controller<K>(&self, spec: Value) -> K
+    where
+        K: kube::Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>,
+        K: Clone + std::fmt::Debug + serde::Serialize + serde::de::DeserializeOwned,
+    {
+        let pod = self.build();
+        let controller = from_json(json!({"metadata": {"name": pod.name()}, "spec": spec}));
+        let api = Api::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+        api.create(&PostParams::default(), &controller).await.expect("create a controller")
     }
 
     /// Like [`PodBuilder::schedule`], with a node selector for this one node.
@@ -184,6 +227,19 @@ impl Cluster {
         eventually(&format!("{} is bound", pod.name()), || self.node_of(pod)).await
     }
 
+    /// Waits until exactly this many pods of a Deployment or Job are running, and gives them.
+    pub async fn wait_until_running(&self, controller: &impl Named, count: usize) -> Vec<Pod> {
+        let running = ListParams::default()
+            .labels(&format!("app={}", controller.name()))
+            .fields("status.phase=Running");
+        eventually(&format!("{} has {count} running pods", controller.name()), || async {
+            let mut pods = self.pods().list(&running).await.expect("list pods").items;
+            pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+            (pods.len() == count).then_some(pods)
+        })
+        .await
+    }
+
     /// The pods of any namespace that are bound to the node.
     pub async fn pods_on(&self, node: &Node) -> Vec<Pod> {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name()));
@@ -208,7 +264,7 @@ impl Cluster {
         pods.patch_status(pod.name(), &PatchParams::default(), &patch).await.expect("set a status");
     }
 
-    /// Starts a graceful deletion. With no kubelet, a bound pod stays until [`Cluster::delete_pod`].
+    /// Starts a graceful deletion. Without kubelets, a bound pod stays until [`Cluster::delete_pod`].
     pub async fn evict(&self, pod: &Pod) {
         let pods = api_of(self.client(), pod);
         pods.delete(pod.name(), &DeleteParams::default()).await.expect("evict the pod");

@@ -22,6 +22,7 @@ const PINNED_KUBERNETES: [&str; 8] =
 pub enum Tool {
     Etcd,
     KubeApiserver,
+    KubeControllerManager,
     KubeScheduler,
     Kubectl,
     Helm,
@@ -45,7 +46,9 @@ impl Tool {
         let minor = kubernetes_minor()?;
         let helm = helm_major()?;
         let suits = |version: (u32, u32)| match self {
-            Self::KubeApiserver | Self::KubeScheduler => version == (1, minor),
+            Self::KubeApiserver | Self::KubeControllerManager | Self::KubeScheduler => {
+                version == (1, minor)
+            }
             Self::Kubectl => version.1.abs_diff(minor) <= 1,
             Self::Helm => helm.map_or(version.0 >= 3, |major| version.0 == major),
             Self::Etcd => version >= (3, 4),
@@ -65,6 +68,7 @@ impl Tool {
         match self {
             Self::Etcd => "etcd",
             Self::KubeApiserver => "kube-apiserver",
+            Self::KubeControllerManager => "kube-controller-manager",
             Self::KubeScheduler => "kube-scheduler",
             Self::Kubectl => "kubectl",
             Self::Helm => "helm",
@@ -78,7 +82,9 @@ impl Tool {
         let pinned = PINNED_KUBERNETES.into_iter().find(|pin| pin.starts_with(&series));
         let kubernetes = pinned.unwrap_or(&series);
         Package::Conda(match self {
-            Self::KubeApiserver | Self::KubeScheduler => format!("kubernetes-server={kubernetes}"),
+            Self::KubeApiserver | Self::KubeControllerManager | Self::KubeScheduler => {
+                format!("kubernetes-server={kubernetes}")
+            }
             Self::Kubectl => format!("kubernetes-client={kubernetes}"),
             Self::Helm if helm == Some(3) => "kubernetes-helm=3.19.0".into(),
             Self::Helm => "kubernetes-helm=4.2.0".into(),

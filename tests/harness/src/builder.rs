@@ -24,6 +24,7 @@ pub struct ClusterBuilder {
     stage: Stage,
     fast: bool,
     api_links: bool,
+    kubelets: bool,
     binaries: PathBuf,
     chart: PathBuf,
 }
@@ -61,6 +62,13 @@ impl Cluster {
         Self::builder().unguarded().share("shared-unguarded", &SHARED).await
     }
 
+    /// Like [`Cluster::shared`], with [`ClusterBuilder::controller_manager`] and
+    /// [`ClusterBuilder::kubelets`].
+    pub async fn shared_with_controllers() -> Self {
+        static SHARED: Shared = OnceCell::const_new();
+        Self::builder().controller_manager().kubelets().share("shared-controllers", &SHARED).await
+    }
+
     /// A cluster for this test alone, where lastcall is already protecting.
     pub async fn start() -> Self {
         Self::builder().start().await
@@ -69,10 +77,11 @@ impl Cluster {
     pub fn builder() -> ClusterBuilder {
         ClusterBuilder {
             values: json!({}),
-            options: Options { api_servers: 1, flags: Vec::new(), audit_log: false },
+            options: Options { api_servers: 1, ..Options::default() },
             stage: Stage::Protecting,
             fast: true,
             api_links: false,
+            kubelets: false,
             binaries: build_directory(),
             chart: chart(),
         }
@@ -132,6 +141,20 @@ impl ClusterBuilder {
         self
     }
 
+    /// Runs the real controllers of workloads and disruption budgets, and both garbage collectors.
+    /// Those delete a pod whose owner or node does not exist.
+    pub fn controller_manager(mut self) -> Self {
+        self.options.controller_manager = true;
+        self
+    }
+
+    /// Runs bound pods as kubelets would: they become `Running` and ready, finish after
+    /// [`crate::PodBuilder::running_for`], and go when they are deleted.
+    pub fn kubelets(mut self) -> Self {
+        self.kubelets = true;
+        self
+    }
+
     /// Takes `lastcall` and `kubectl-lastcall` from this directory.
     pub fn binaries(mut self, directory: impl Into<PathBuf>) -> Self {
         self.binaries = directory.into();
@@ -183,6 +206,9 @@ impl ClusterBuilder {
         merge(&mut values, self.values);
 
         let stand_ins = StandIns::start(plane, self.binaries, self.api_links);
+        if self.kubelets {
+            stand_ins.start_kubelets();
+        }
         let cluster = Cluster::join(Running::new(stand_ins, self.chart, values, permit)).await;
         if self.stage >= Stage::Ready {
             cluster.install().await;

@@ -1,6 +1,7 @@
-//! The real etcd, API servers and scheduler.
+//! The real etcd, API servers, scheduler and controller manager.
 
 mod audit_log;
+mod controller_manager;
 mod pki;
 
 use std::net::SocketAddr;
@@ -20,11 +21,12 @@ use crate::machine::process::{Process, log_tail};
 use crate::machine::sandbox::Sandbox;
 use crate::{Tool, unique, until};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Options {
     pub api_servers: usize,
     pub flags: Vec<String>,
     pub audit_log: bool,
+    pub controller_manager: bool,
 }
 
 pub struct ControlPlane {
@@ -67,6 +69,9 @@ impl ControlPlane {
             plane.start_api_server(index).await?;
         }
         plane.start_scheduler()?;
+        if options.controller_manager {
+            controller_manager::start(&plane).await?;
+        }
         Ok(plane)
     }
 

@@ -1,9 +1,11 @@
 //! Making and reading the objects that tests are about.
 
+mod custom;
 mod nodes;
 mod pods;
 mod users;
 
+pub use custom::NodeClaims;
 use k8s_openapi::api::core::v1::{Event, Namespace};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Resource};
