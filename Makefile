@@ -26,6 +26,7 @@ test-package: build
 
 lint: build
 	cargo fmt --all --check
+	webhook/check-layers
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	helm=$$($(BIN)/find-tool helm) && "$$helm" lint --strict deploy/helm/lastcall
 	go=$$($(BIN)/find-tool go) && cd hook-client/go && CGO_ENABLED=0 "$$go" vet ./... && \

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::{Error, NodeClearance, NodeClearanceSpec, Outcome, Reason, Verdict, follow};
-use lastcall_api::seconds;
+use lastcall_api::{name_for, seconds};
 
 /// Members count the timeout from when they see the clearance, which is a little later.
 const VERDICT_GRACE: Duration = Duration::from_millis(250);
@@ -180,15 +180,6 @@ fn check_name(what: &str, name: &str) -> Result<(), Error> {
 fn check_spec(spec: &NodeClearanceSpec) -> Result<(), Error> {
     check_name("node", &spec.node_name)?;
     spec.check_durations().map_err(Error::Invalid)
-}
-
-/// The name is chosen here, not with `generateName`, so that a create whose answer was lost can
-/// still be undone.
-fn name_for(node: &str) -> String {
-    const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
-    let host = node.split('.').next().unwrap_or(node).chars().take(54);
-    let suffix = (0..8).map(|_| char::from(ALPHABET[rand::random_range(..ALPHABET.len())]));
-    host.chain(['-']).chain(suffix).collect()
 }
 
 #[cfg(test)]

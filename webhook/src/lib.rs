@@ -3,18 +3,18 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing))]
 
-mod admission;
-mod app;
 mod audit;
 mod clearance;
 mod cluster;
-mod flags;
+mod gates;
+mod health;
 mod hooks;
 #[doc(hidden)]
 pub mod http;
-mod probes;
-mod selector;
+mod reports;
 mod startup;
+mod supervisor;
+mod sync;
 
 #[doc(hidden)]
 pub use startup::main;

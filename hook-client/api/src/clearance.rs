@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoStaticStr};
 
 /// Asks whether a node may be terminated, and keeps workload off it while the answer is pending or Safe.
 #[derive(CustomResource, Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -73,6 +74,15 @@ impl NodeClearanceSpec {
     }
 
     #[doc(hidden)]
+    pub fn kind(&self) -> ClearanceKind {
+        match &self.taint_gate {
+            None => ClearanceKind::Full,
+            Some(gate) if gate.advisory => ClearanceKind::Advisory,
+            Some(_) => ClearanceKind::TaintGate,
+        }
+    }
+
+    #[doc(hidden)]
     pub fn check_durations(&self) -> Result<(), String> {
         let ranges = [
             ("timeoutSeconds", self.timeout_seconds, 600),
@@ -92,12 +102,33 @@ pub fn seconds(count: i32) -> Duration {
     Duration::from_secs(count.try_into().unwrap_or_default())
 }
 
+/// A new name for a clearance of this node. It is not left to `generateName`, so that a create
+/// whose answer was lost can still be undone.
+pub fn name_for(node: &str) -> String {
+    const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+    let host = node.split('.').next().unwrap_or(node).chars().take(54);
+    let suffix = (0..8).map(|_| char::from(ALPHABET[rand::random_range(..ALPHABET.len())]));
+    host.chain(['-']).chain(suffix).collect()
+}
+
 fn default_timeout_seconds() -> i32 {
     60
 }
 
 fn default_ttl_seconds() -> i32 {
     600
+}
+
+/// Who asked, and so what the verdict means. The text is its label in metrics and logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum ClearanceKind {
+    /// A caller asks about all workload.
+    Full,
+    /// A gate asks about the pods that an autoscaler may have missed.
+    TaintGate,
+    /// The same in audit mode. It closes nothing, and ends with its verdict.
+    Advisory,
 }
 
 /// The node update that the taint gate is holding.
@@ -171,7 +202,7 @@ pub enum Verdict {
 }
 
 /// Why a verdict is what it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, EnumIter)]
 #[non_exhaustive]
 pub enum Reason {
     /// Safe: the node holds no workload.
@@ -269,6 +300,25 @@ impl NodeClearance {
         self.status.as_ref().is_none_or(|status| {
             status.ended_at.is_none() && matches!(status.verdict, None | Some(Verdict::Safe))
         })
+    }
+}
+
+impl Reason {
+    /// The verdict that a member writes with this reason. `None` for one that no member writes.
+    #[doc(hidden)]
+    pub fn written_with(self) -> Option<Verdict> {
+        match self {
+            Self::NodeEmpty | Self::NoMissedPods => Some(Verdict::Safe),
+            Self::PodsPresent | Self::PlacementInFlight | Self::NodeOpen => Some(Verdict::Abort),
+            Self::NodeNotFound | Self::NodeReplaced => Some(Verdict::Gone),
+            Self::AcksMissing
+            | Self::NotWarm
+            | Self::RulesDiffer
+            | Self::ApiFailed
+            | Self::TooManyClearances
+            | Self::SpecChanged => Some(Verdict::Unknown),
+            Self::NoAnswer | Self::Ended | Self::Other => None,
+        }
     }
 }
 

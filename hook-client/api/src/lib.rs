@@ -6,6 +6,7 @@ mod canary;
 mod clearance;
 mod crd;
 mod event;
+pub mod list;
 mod member;
 
 pub use canary::*;

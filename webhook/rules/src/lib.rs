@@ -3,6 +3,7 @@
 pub mod history;
 pub mod identity;
 pub mod ledger;
+pub mod life;
 mod member;
 mod nodes;
 pub mod peers;

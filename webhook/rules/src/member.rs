@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::ledger::{Entry, Ledger};
-use crate::verdict::{Ack, Quorum, Shortfall};
+use crate::verdict::{Ack, InFlight, Quorum, Shortfall};
 use crate::{Moment, Nodes, TaintKeys, Warmth, WorkloadRule};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -139,6 +139,17 @@ impl Member {
     pub fn begin_ack(&mut self, node: &str, now: Moment) -> Option<(String, Vec<Entry>)> {
         let name = self.name().filter(|_| !self.warmth.withholds_acks(now))?.to_owned();
         Some((name, self.ledger.entries_for(node, now)?))
+    }
+
+    /// Its ack, under the name that it had when it read its ledger.
+    pub fn ack(&self, name: String, in_flight: InFlight, now: Moment) -> Ack {
+        Ack {
+            member: name,
+            rule: self.settings.workload.fingerprint(),
+            warm: self.warmth.is_warm(now),
+            in_flight: in_flight.pods,
+            in_flight_resists_drain: in_flight.resists_drain,
+        }
     }
 
     /// Whether a read that starts now may give `Safe`. `leases` must come from a consistent list

@@ -11,7 +11,7 @@ const EARLY_LOOK: Duration = Duration::from_millis(500);
 /// The last look starts this long before the timeout, so that the caller hears the reason.
 const LAST_LOOK_LEAD: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Look {
     /// The acks seem complete, and this member may be able to write `Safe`.
     Deciding,
@@ -40,7 +40,7 @@ fn stand_in_after(timeout: Duration) -> Duration {
     (timeout / 6).clamp(Duration::from_secs(2), Duration::from_secs(10))
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Schedule {
     /// A member's own ack comes first. If that had to queue, looks would only lengthen the queue.
     waiting_since: Option<Duration>,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
+use crate::ledger::Entry;
 use crate::pod::Flag;
 use crate::{Node, Pod, PodId, WorkloadRule};
 
@@ -11,7 +12,7 @@ use crate::{Node, Pod, PodId, WorkloadRule};
 pub const PODS_NAMED: usize = 20;
 
 /// What a clearance asks.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Question {
     pub node_uid: Option<String>,
     /// `None` asks about all workload.
@@ -19,7 +20,7 @@ pub struct Question {
 }
 
 /// The taint gate's narrower question: is there a pod that the autoscaler may have missed?
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GateQuestion {
     pub taint_key: String,
     pub taint_value: String,
@@ -38,6 +39,13 @@ pub struct Ack {
     pub warm: bool,
     pub in_flight: PodList,
     pub in_flight_resists_drain: bool,
+}
+
+/// The placements that a member admitted and that may still be stored.
+#[derive(Clone, Debug, Default)]
+pub struct InFlight {
+    pub pods: PodList,
+    pub resists_drain: bool,
 }
 
 /// A count of pods that names only the first few.
@@ -84,6 +92,13 @@ pub enum Finding {
     Unproven(Shortfall),
 }
 
+impl Finding {
+    /// Whether a later look may give something more useful.
+    pub fn may_yet_change(&self) -> bool {
+        matches!(self, Self::Unproven(shortfall) if *shortfall != Shortfall::RulesDiffer)
+    }
+}
+
 /// Why a clearance has no business closing its node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Moot {
@@ -112,6 +127,23 @@ impl Question {
             *gate.node_resource_version == *node.resource_version && age < gate.commit_bound
         });
         (node.looks_open() && !taint_may_yet_be_stored).then_some(Moot::NodeOpen)
+    }
+
+    /// Adds the entry, unless this consistent read of the pod with its name settles it.
+    pub fn settle(
+        &self,
+        in_flight: &mut InFlight,
+        entry: Entry,
+        pod: Option<&Pod>,
+        rule: WorkloadRule,
+        now: Timestamp,
+    ) {
+        if !entry.is_settled(pod, rule, now) {
+            let resists =
+                |gate: &GateQuestion| entry.resists_drain(pod, &gate.taint_key, &gate.taint_value);
+            in_flight.resists_drain |= self.gate.as_ref().is_some_and(resists);
+            in_flight.pods.push(entry.pod);
+        }
     }
 
     pub fn count(&self, tally: &mut Tally, pod: &Pod, rule: WorkloadRule, now: Timestamp) {

@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 use std::fmt::Write;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -25,8 +25,8 @@ use tokio::time::sleep;
 
 use super::metrics::Metrics;
 use super::queue::{About, Event, EventReason, Occurrences, Once, Queue};
-use crate::app::{App, lock};
-use crate::cluster::api::{ApiError, Outage, resource};
+use crate::cluster::api::{ApiError, Lane, Outage, resource};
+use crate::sync::lock;
 
 /// At most 20 writes a second.
 const PAUSE_AFTER_WRITE: Duration = Duration::from_millis(50);
@@ -74,12 +74,12 @@ impl Events {
         }
     }
 
-    pub(super) fn push(&self, event: Event, clearance: Option<String>) {
+    pub fn push(&self, event: Event, clearance: Option<String>) {
         let occurrence = Occurrences { clearance, ..self.occurrence() };
         self.enqueue(event, occurrence);
     }
 
-    pub(super) fn push_once(&self, event: Event, once: Once) {
+    pub fn push_once(&self, event: Event, once: Once) {
         let occurrence = Occurrences { once: Some(once), ..self.occurrence() };
         self.enqueue(event, occurrence);
     }
@@ -128,14 +128,20 @@ impl Events {
         (next, queue.is_empty())
     }
 
-    async fn write(&self, app: &App, event: &Event, new: &Occurrences) -> Result<(), ApiError> {
+    async fn write(
+        &self,
+        lane: &Lane,
+        instance: Option<&str>,
+        event: &Event,
+        new: &Occurrences,
+    ) -> Result<(), ApiError> {
         let namespace = match &event.about {
             // Where kubectl looks for the events of an object that has no namespace.
             About::Node => "default",
             About::Pod(pod) if is_object_name(&pod.namespace) => &pod.namespace,
             About::Pod(_) => return Err(ApiError::Broken("no namespace has that name".to_owned())),
         };
-        let (lane, events) = (&app.cluster.upkeep, resource::<v1::Event>(Some(namespace)));
+        let events = resource::<v1::Event>(Some(namespace));
         let series = if let Some(Series { name, count, .. }) = self.series.get(event) {
             let count = count.saturating_add(new.count).min(i32::MAX.unsigned_abs());
             let patch = json!({
@@ -150,7 +156,8 @@ impl Events {
             patched.map(|_| (name, count))
         } else {
             let name = name(new.once.as_ref());
-            let created = lane.create::<IgnoredAny>(&events, &object(app, event, &name, new)).await;
+            let created =
+                lane.create::<IgnoredAny>(&events, &object(instance, event, &name, new)).await;
             created.map(|_| (name, new.count))
         };
         let (name, count) = series?;
@@ -161,44 +168,44 @@ impl Events {
         }
         Ok(())
     }
-}
 
-pub async fn write_queued(app: Arc<App>) -> Infallible {
-    let events = &app.audit.events;
-    let mut outage = Outage::of("write events");
-    loop {
-        let (next, idle) = events.next_due();
-        match next {
-            None if idle => events.pushed.notified().await,
-            None => {}
-            Some((event, mut occurrences)) => {
-                match events.write(&app, &event, &occurrences).await {
-                    Ok(()) => {
-                        outage.worked();
-                        report(occurrences);
-                    }
-                    // Another member was first, unless an earlier try of ours was stored after all.
-                    Err(error) if error.is_conflict() && occurrences.once.is_some() => {
-                        if occurrences.failed_writes > 0 {
+    pub(super) async fn write_queued(&self, lane: &Lane, instance: Option<&str>) -> Infallible {
+        let mut outage = Outage::of("write events");
+        loop {
+            let (next, idle) = self.next_due();
+            match next {
+                None if idle => self.pushed.notified().await,
+                None => {}
+                Some((event, mut occurrences)) => {
+                    match self.write(lane, instance, &event, &occurrences).await {
+                        Ok(()) => {
+                            outage.worked();
                             report(occurrences);
                         }
-                    }
-                    Err(error) => {
-                        if !error.is_not_found() {
-                            outage.failed(&error);
+                        // Another member was first, unless an earlier try of ours was stored after all.
+                        Err(error) if error.is_conflict() && occurrences.once.is_some() => {
+                            if occurrences.failed_writes > 0 {
+                                report(occurrences);
+                            }
                         }
-                        occurrences.failed_writes += 1;
-                        occurrences.not_before = events.started.elapsed() + Duration::from_secs(1);
-                        if occurrences.failed_writes < WRITE_ATTEMPTS {
-                            events.enqueue(event, occurrences);
-                        } else {
-                            drop_counted(occurrences, &events.dropped_write_failed);
+                        Err(error) => {
+                            if !error.is_not_found() {
+                                outage.failed(&error);
+                            }
+                            occurrences.failed_writes += 1;
+                            occurrences.not_before =
+                                self.started.elapsed() + Duration::from_secs(1);
+                            if occurrences.failed_writes < WRITE_ATTEMPTS {
+                                self.enqueue(event, occurrences);
+                            } else {
+                                drop_counted(occurrences, &self.dropped_write_failed);
+                            }
                         }
                     }
                 }
             }
+            sleep(PAUSE_AFTER_WRITE).await;
         }
-        sleep(PAUSE_AFTER_WRITE).await;
     }
 }
 
@@ -223,7 +230,7 @@ fn name(once: Option<&Once>) -> String {
     })
 }
 
-fn object(app: &App, event: &Event, name: &str, occurrences: &Occurrences) -> Value {
+fn object(instance: Option<&str>, event: &Event, name: &str, occurrences: &Occurrences) -> Value {
     // As the kubelet does, give the node's name as its UID: `kubectl describe node` looks for that.
     let node = json!({"apiVersion": "v1", "kind": "Node", "name": event.node, "uid": event.node});
     let (about, related) = match &event.about {
@@ -254,6 +261,6 @@ fn object(app: &App, event: &Event, name: &str, occurrences: &Occurrences) -> Va
         "lastTimestamp": Time(occurrences.last),
         "source": {"component": "lastcall"},
         "reportingComponent": "lastcall",
-        "reportingInstance": app.flags.pod_name,
+        "reportingInstance": instance,
     })
 }

@@ -1,35 +1,32 @@
 //! The one place where a decision becomes an event, a metric and a log line.
 
-pub mod events;
-pub mod lost;
+mod events;
 pub mod metrics;
 mod queue;
 mod streaks;
-pub mod stuck;
 
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kube::ResourceExt;
-use lastcall_client::{NodeClearance, Reason, Verdict};
+use lastcall_api::{ClearanceKind, NodeClearance, NodeClearanceStatus, Reason, Verdict};
 use lastcall_rules::text::plain;
 use lastcall_rules::{Moment, PodId};
-use tokio::sync::Semaphore;
 use tracing::{debug, info, warn};
 
 use self::events::Events;
 use self::metrics::{Decision, GateMetrics, Metrics};
-use self::queue::{About, Event, EventReason};
+pub use self::queue::{About, Event, EventReason, MAX_OTHERS, Once};
 use self::streaks::Streaks;
-use crate::clearance::Conclusion;
+use crate::cluster::api::Lane;
 
 const MAX_LOGGED_BYTES: usize = 512;
 
 pub struct Audit {
     pub metrics: Metrics,
     pub events: Events,
-    streaks: Streaks,
-    /// A permit for each removed node whose pods have yet to be listed.
-    removals: std::sync::Arc<Semaphore>,
+    pub streaks: Streaks,
 }
 
 /// A gate's answer to one review.
@@ -57,7 +54,7 @@ impl Admission<'_> {
         macro_rules! log {
             ($level:ident, $message:expr) => {
                 $level!(
-                    gate = metrics.gate.label(),
+                    gate = metrics.gate,
                     decision = decision.label(),
                     reason,
                     node = safe(self.node),
@@ -80,12 +77,12 @@ impl Admission<'_> {
 impl Audit {
     pub fn new() -> Self {
         let metrics = Metrics::new();
-        Self {
-            events: Events::new(&metrics),
-            metrics,
-            streaks: Streaks::new(),
-            removals: Semaphore::new(lost::MAX_REMOVALS_WAITING).into(),
-        }
+        Self { events: Events::new(&metrics), metrics, streaks: Streaks::new() }
+    }
+
+    /// `instance` names this replica in the events.
+    pub async fn write_events(self: Arc<Self>, lane: Lane, instance: Option<String>) -> Infallible {
+        self.events.write_queued(&lane, instance.as_deref()).await
     }
 
     /// A placement of a pod that exists, or is being created, was denied or would have been.
@@ -105,27 +102,21 @@ impl Audit {
     }
 
     /// Called by the one member whose write succeeded.
-    pub fn verdict_written(
-        &self,
-        clearance: &NodeClearance,
-        conclusion: &Conclusion,
-        took: Duration,
-    ) {
-        let Conclusion { verdict, reason, .. } = *conclusion;
-        let (node, gate) = (&clearance.spec.node_name, clearance.spec.taint_gate.as_ref());
-        let advisory = gate.is_some_and(|gate| gate.advisory);
-        let kind = match gate {
-            None => "full",
-            Some(_) if advisory => "advisory",
-            Some(_) => "taint_gate",
+    pub fn verdict_written(&self, clearance: &NodeClearance, took: Duration) {
+        let Some(status) = &clearance.status else { return };
+        let NodeClearanceStatus { verdict: Some(verdict), reason: Some(reason), .. } = *status
+        else {
+            return;
         };
+        let (node, kind) = (&clearance.spec.node_name, clearance.spec.kind());
+        let advisory = kind == ClearanceKind::Advisory;
         self.metrics.verdict(kind, verdict, reason, took);
 
         let requester =
             plain(clearance.spec.requester.as_deref().unwrap_or("an unnamed caller"), 256);
         let (event, outcome) = match (verdict, advisory) {
             // The update that the gate held can no longer be stored, so nothing was stopped.
-            (Verdict::Abort, _) if gate.is_some() && reason == Reason::NodeOpen => {
+            (Verdict::Abort, _) if kind != ClearanceKind::Full && reason == Reason::NodeOpen => {
                 (None, "was overtaken")
             }
             (Verdict::Gone, _) => (None, "found the node gone"),
@@ -141,14 +132,17 @@ impl Audit {
                 (Some(EventReason::ScaleDownUnverified), "could not be verified")
             }
         };
-        let message = format!("scale-down by {requester} {outcome}: {}", conclusion.message);
-        let pods: Vec<String> = conclusion.pods.iter().map(ToString::to_string).collect();
+        let message = format!(
+            "scale-down by {requester} {outcome}: {}",
+            status.message.as_deref().unwrap_or_default()
+        );
+        let pods: Vec<String> = status.pods.iter().map(ToString::to_string).collect();
         macro_rules! log {
             ($level:ident) => {
                 $level!(
                     clearance = clearance.name_any(),
                     node,
-                    kind,
+                    kind = <&str>::from(kind),
                     verdict = verdict.to_string(),
                     reason = reason.to_string(),
                     requester,
@@ -171,8 +165,7 @@ impl Audit {
 
     /// Called by every member when its watch first shows a verdict.
     pub fn verdict_seen(&self, clearance: &NodeClearance) {
-        let gate = clearance.spec.taint_gate.as_ref();
-        if gate.is_some_and(|gate| gate.advisory) {
+        if clearance.spec.kind() == ClearanceKind::Advisory {
             return;
         }
         let node = &clearance.spec.node_name;

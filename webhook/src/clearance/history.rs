@@ -6,28 +6,34 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::api::Preconditions;
+use lastcall_rules::history::Retention;
 use tokio::time::{sleep, timeout};
 
-use super::clearances;
-use crate::app::App;
-use crate::cluster::api::Outage;
+use super::{Clearances, clearances};
+use crate::cluster::SharedMember;
+use crate::cluster::api::{Lane, Outage};
 
 /// Callers get time to read their verdict, however short the history is set to be.
 const LEAST_AGE_SECONDS: i64 = 5;
 
-pub async fn prune(app: Arc<App>) -> Infallible {
-    let retention = app.flags.retention();
+pub async fn prune(
+    store: Arc<Clearances>,
+    member: SharedMember,
+    lane: Lane,
+    retention: Retention,
+) -> Infallible {
     let mut outage = Outage::of("prune ended clearances");
     loop {
         let now = Timestamp::now();
-        let ended = app.clearances.ended().into_iter().map(|(key, ended)| ((key, ended.at), ended));
+        let ended =
+            store.ended(member.moment()).into_iter().map(|(key, ended)| ((key, ended.at), ended));
         let surplus = retention.surplus(ended, now);
         for ((name, uid), ended_at) in &surplus {
             if (0..LEAST_AGE_SECONDS).contains(&(now.as_second() - ended_at.as_second())) {
                 continue;
             }
             let same = Preconditions { uid: Some(uid.clone()), resource_version: None };
-            match app.cluster.upkeep.delete(&clearances(), name, same).await {
+            match lane.delete(&clearances(), name, same).await {
                 Err(error) if !error.is_conflict() => {
                     outage.failed(&error);
                     break;
@@ -37,7 +43,7 @@ pub async fn prune(app: Arc<App>) -> Infallible {
         }
         if surplus.is_empty() {
             let patience = retention.max_age.min(Duration::from_secs(60));
-            let _ = timeout(patience, app.clearances.one_ended.notified()).await;
+            let _ = timeout(patience, store.one_ended.notified()).await;
         }
         // Members prune at different times, so that each mostly finds the work done.
         sleep(Duration::from_millis(rand::random_range(1000..3000))).await;

@@ -1,168 +1,174 @@
-//! Between the rules' values and a clearance's status, including the words for people.
+//! The rules' conclusions as a clearance's status, including the words for people.
 
 use std::fmt::Write;
 
-use lastcall_client::{BlockingPod, NodeClearance, PodState, Reason, Verdict};
-use lastcall_rules::PodId;
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use lastcall_api::{
+    BlockingPod, ClearanceKind, NodeClearanceSpec, NodeClearanceStatus, PodState, Reason, Verdict,
+};
+use lastcall_rules::identity::near_matches;
+use lastcall_rules::life::Conclusion;
 use lastcall_rules::verdict::{Ack, Finding, Moot, PODS_NAMED, PodList, Shortfall};
 
-use crate::app::App;
+use super::Workshop;
+use crate::cluster::SharedMember;
 
 const PODS_IN_MESSAGE: usize = 3;
-const NEAR_MATCHES: usize = 3;
 const DOCTOR: &str = "if this lasts, run `kubectl lastcall doctor`";
 
-/// A verdict, ready to be written.
-#[derive(Clone, Debug)]
-pub struct Conclusion {
-    pub verdict: Verdict,
-    pub reason: Reason,
-    pub message: String,
-    pub node_uid: Option<String>,
-    pub pods: Vec<BlockingPod>,
-    pub pod_count: usize,
+/// The fields that end a clearance.
+pub fn ended() -> NodeClearanceStatus {
+    let mut status = NodeClearanceStatus::default();
+    status.ended_at = Some(Time(Timestamp::now()));
+    status
 }
 
-impl Conclusion {
-    fn new(verdict: Verdict, reason: Reason, message: String) -> Self {
-        Self { verdict, reason, message, node_uid: None, pods: Vec::new(), pod_count: 0 }
-    }
-
-    pub fn unknown(reason: Reason, why: &str) -> Self {
-        Self::new(Verdict::Unknown, reason, format!("{why}. Keep the node and ask again; {DOCTOR}"))
-    }
-
-    pub fn of(
-        app: &App,
-        clearance: &NodeClearance,
-        finding: Finding,
-        node_uid: Option<String>,
-    ) -> Self {
-        let node = &clearance.spec.node_name;
-        let gated = clearance.spec.taint_gate.is_some();
-        let conclusion = match finding {
-            Finding::Safe if gated => Self::new(
-                Verdict::Safe,
-                Reason::NoMissedPods,
-                format!("node {node} holds no pod that the autoscaler may have missed"),
-            ),
-            Finding::Safe => Self::new(
-                Verdict::Safe,
-                Reason::NodeEmpty,
-                format!(
-                    "node {node} holds no workload, and none can land while the clearance stands"
-                ),
-            ),
-            Finding::Blocked { bound, in_flight } => Self::blocked(node, gated, &bound, &in_flight),
-            Finding::Moot(Moot::NodeOpen) if gated => Self::new(
-                Verdict::Abort,
-                Reason::NodeOpen,
-                format!(
-                    "node {node} changed before the taint was stored, so that update cannot be"
-                ),
-            ),
-            Finding::Moot(Moot::NodeOpen) => Self::new(
-                Verdict::Abort,
-                Reason::NodeOpen,
-                format!(
-                    "node {node} is neither tainted nor cordoned. Run `kubectl cordon {node}` first"
-                ),
-            ),
-            Finding::Moot(Moot::NodeReplaced) => Self::new(
-                Verdict::Gone,
-                Reason::NodeReplaced,
-                format!(
-                    "node {node} has another UID now, so it is not the node that was asked about"
-                ),
-            ),
-            Finding::Moot(Moot::NodeNotFound) => Self::not_found(app, node),
-            Finding::Unproven(shortfall) => Self::unproven(&shortfall),
-        };
-        Self { node_uid, ..conclusion }
-    }
-
-    pub fn unproven(shortfall: &Shortfall) -> Self {
-        match shortfall {
-            Shortfall::AcksMissing(members) => Self::unknown(
-                Reason::AcksMissing,
-                &format!("no acknowledgement from member {}", members.join(", ")),
-            ),
-            Shortfall::NotAMember => {
-                Self::unknown(Reason::AcksMissing, "the member that answered has lost its Lease")
+/// The fields that decide a clearance.
+pub fn verdict(
+    shop: &Workshop,
+    spec: &NodeClearanceSpec,
+    conclusion: Conclusion,
+) -> NodeClearanceStatus {
+    let stands = conclusion.is_safe() && spec.kind() != ClearanceKind::Advisory;
+    let mut status = if stands { NodeClearanceStatus::default() } else { ended() };
+    let mut pod_count = 0;
+    let (reason, message) = match conclusion {
+        Conclusion::Found { finding, node_uid } => {
+            status.node_uid = node_uid;
+            if let Finding::Blocked { bound, in_flight } = &finding {
+                let pods = blocking(bound, PodState::Bound);
+                let pods = pods.chain(blocking(in_flight, PodState::InFlight));
+                status.pods = pods.take(PODS_NAMED).collect();
+                pod_count = bound.count + in_flight.count;
             }
-            Shortfall::NotWarm => Self::unknown(
-                Reason::NotWarm,
-                "lastcall is not warm: its canary has not passed for a whole commit bound",
-            ),
-            Shortfall::RulesDiffer => Self::unknown(
-                Reason::RulesDiffer,
-                "members disagree on which pods are workload, as they may during an upgrade",
-            ),
+            explain(&shop.member, spec, &finding)
         }
-    }
-
-    fn blocked(node: &str, gated: bool, bound: &PodList, in_flight: &PodList) -> Self {
-        let pods = blocking(bound, PodState::Bound).chain(blocking(in_flight, PodState::InFlight));
-        let pods: Vec<BlockingPod> = pods.take(PODS_NAMED).collect();
-        let pod_count = bound.count + in_flight.count;
-
-        let names: Vec<String> =
-            pods.iter().take(PODS_IN_MESSAGE).map(ToString::to_string).collect();
-        let mut listed = names.join(", ");
-        if pod_count > names.len() {
-            let _ = write!(listed, " and {} more", pod_count - names.len());
+        Conclusion::CrowdedOut => {
+            let why = format!("more than {} clearances are pending", shop.max_pending);
+            unknown(Reason::TooManyClearances, &why)
         }
-        let (noun, verb) = if pod_count == 1 { ("pod", "is") } else { ("pods", "are") };
-        let (reason, place) = match (bound.count, in_flight.count) {
-            (0, _) => (Reason::PlacementInFlight, "being placed on"),
-            (_, 0) => (Reason::PodsPresent, "on"),
-            _ => (Reason::PodsPresent, "on or being placed on"),
-        };
-        let advice = if gated {
-            ", and the autoscaler may not have known. It will look again later"
-        } else {
-            ". Keep the node, or drain it and ask again"
-        };
-        let message = format!("{noun} {listed} {verb} {place} node {node}{advice}");
-        Self { pods, pod_count, ..Self::new(Verdict::Abort, reason, message) }
-    }
-
-    fn not_found(app: &App, node: &str) -> Self {
-        let names: Vec<String> = app.with_member(|member, _| {
-            member.nodes.iter().map(|(name, _)| name.to_owned()).collect()
-        });
-        let near = near_matches(node, &names);
-        let advice = if near.is_empty() {
-            "It was removed already, or the name is mistyped".to_owned()
-        } else {
-            format!("Did you mean {}?", near.join(" or "))
-        };
-        Self::new(Verdict::Gone, Reason::NodeNotFound, format!("there is no node {node}. {advice}"))
-    }
-}
-
-fn near_matches<'a>(wanted: &str, names: &'a [String]) -> Vec<&'a str> {
-    let tolerance = (wanted.len() / 4).clamp(1, 3);
-    let distance = |name: &str| {
-        // People often leave out the domain of a name like ip-10-0-1-7.ec2.internal.
-        if name.split('.').next() == wanted.split('.').next() {
-            return Some(0);
+        Conclusion::Edited => unknown(Reason::SpecChanged, "the clearance's spec was edited"),
+        Conclusion::CallFailed(why) => unknown(Reason::ApiFailed, &why),
+        Conclusion::ReadTooSlow => {
+            unknown(Reason::ApiFailed, "the node and its pods were not read in time")
         }
-        let comparable = name.len().abs_diff(wanted.len()) <= tolerance;
-        comparable.then(|| strsim::osa_distance(wanted, name)).filter(|d| *d <= tolerance)
     };
-    let others = names.iter().map(String::as_str).filter(|name| *name != wanted);
-    let mut near: Vec<(usize, &str)> =
-        others.filter_map(|name| Some((distance(name)?, name))).collect();
-    near.sort_unstable();
-    near.into_iter().take(NEAR_MATCHES).map(|(_, name)| name).collect()
+    status.verdict = reason.written_with();
+    status.pod_count =
+        matches!(status.verdict, Some(Verdict::Safe | Verdict::Abort)).then(|| count(pod_count));
+    (status.reason, status.message) = (Some(reason), Some(message));
+    status
 }
 
-pub fn count(count: usize) -> i32 {
+pub fn ack(ack: &Ack) -> lastcall_api::Ack {
+    let mut stored = lastcall_api::Ack::default();
+    stored.member.clone_from(&ack.member);
+    stored.rule.clone_from(&ack.rule);
+    stored.warm = ack.warm;
+    stored.in_flight = blocking(&ack.in_flight, PodState::InFlight).collect();
+    stored.in_flight_count = count(ack.in_flight.count);
+    stored.in_flight_resists_drain = ack.in_flight_resists_drain;
+    stored
+}
+
+fn unknown(reason: Reason, why: &str) -> (Reason, String) {
+    (reason, format!("{why}. Keep the node and ask again; {DOCTOR}"))
+}
+
+fn explain(member: &SharedMember, spec: &NodeClearanceSpec, finding: &Finding) -> (Reason, String) {
+    let (node, gated) = (&spec.node_name, spec.kind() != ClearanceKind::Full);
+    match finding {
+        Finding::Safe if gated => (
+            Reason::NoMissedPods,
+            format!("node {node} holds no pod that the autoscaler may have missed"),
+        ),
+        Finding::Safe => (
+            Reason::NodeEmpty,
+            format!("node {node} holds no workload, and none can land while the clearance stands"),
+        ),
+        Finding::Blocked { bound, in_flight } => {
+            let (reason, facts) = blocked(node, bound, in_flight);
+            let advice = if gated {
+                ", and the autoscaler may not have known. It will look again later"
+            } else {
+                ". Keep the node, or drain it and ask again"
+            };
+            (reason, facts + advice)
+        }
+        Finding::Moot(Moot::NodeOpen) if gated => (
+            Reason::NodeOpen,
+            format!("node {node} changed before the taint was stored, so that update cannot be"),
+        ),
+        Finding::Moot(Moot::NodeOpen) => (
+            Reason::NodeOpen,
+            format!(
+                "node {node} is neither tainted nor cordoned. Run `kubectl cordon {node}` first"
+            ),
+        ),
+        Finding::Moot(Moot::NodeReplaced) => (
+            Reason::NodeReplaced,
+            format!("node {node} has another UID now, so it is not the node that was asked about"),
+        ),
+        Finding::Moot(Moot::NodeNotFound) => (Reason::NodeNotFound, not_found(member, node)),
+        Finding::Unproven(shortfall) => unproven(shortfall),
+    }
+}
+
+fn unproven(shortfall: &Shortfall) -> (Reason, String) {
+    match shortfall {
+        Shortfall::AcksMissing(members) => unknown(
+            Reason::AcksMissing,
+            &format!("no acknowledgement from member {}", members.join(", ")),
+        ),
+        Shortfall::NotAMember => {
+            unknown(Reason::AcksMissing, "the member that answered has lost its Lease")
+        }
+        Shortfall::NotWarm => unknown(
+            Reason::NotWarm,
+            "lastcall is not warm: its canary has not passed for a whole commit bound",
+        ),
+        Shortfall::RulesDiffer => unknown(
+            Reason::RulesDiffer,
+            "members disagree on which pods are workload, as they may during an upgrade",
+        ),
+    }
+}
+
+/// Says which pods stand in the way.
+pub fn blocked(node: &str, bound: &PodList, in_flight: &PodList) -> (Reason, String) {
+    let pods = bound.named.iter().chain(&in_flight.named).take(PODS_IN_MESSAGE);
+    let names: Vec<String> = pods.map(ToString::to_string).collect();
+    let (mut listed, pod_count) = (names.join(", "), bound.count + in_flight.count);
+    if pod_count > names.len() {
+        let _ = write!(listed, " and {} more", pod_count - names.len());
+    }
+    let (noun, verb) = if pod_count == 1 { ("pod", "is") } else { ("pods", "are") };
+    let (reason, place) = match (bound.count, in_flight.count) {
+        (0, _) => (Reason::PlacementInFlight, "being placed on"),
+        (_, 0) => (Reason::PodsPresent, "on"),
+        _ => (Reason::PodsPresent, "on or being placed on"),
+    };
+    (reason, format!("{noun} {listed} {verb} {place} node {node}"))
+}
+
+fn not_found(member: &SharedMember, node: &str) -> String {
+    let names: Vec<String> =
+        member.with(|member, _| member.nodes.iter().map(|(name, _)| name.to_owned()).collect());
+    let near = near_matches(node, names.iter().map(String::as_str));
+    let advice = if near.is_empty() {
+        "It was removed already, or the name is mistyped".to_owned()
+    } else {
+        format!("Did you mean {}?", near.join(" or "))
+    };
+    format!("there is no node {node}. {advice}")
+}
+
+fn count(count: usize) -> i32 {
     count.try_into().unwrap_or(i32::MAX)
 }
 
-pub fn blocking(pods: &PodList, state: PodState) -> impl Iterator<Item = BlockingPod> {
+fn blocking(pods: &PodList, state: PodState) -> impl Iterator<Item = BlockingPod> {
     pods.named.iter().map(move |id| {
         let mut pod = BlockingPod::default();
         pod.namespace = id.namespace.to_string();
@@ -171,41 +177,4 @@ pub fn blocking(pods: &PodList, state: PodState) -> impl Iterator<Item = Blockin
         pod.state = state;
         pod
     })
-}
-
-pub fn acks(clearance: &NodeClearance) -> Vec<Ack> {
-    let id = |pod: &BlockingPod| PodId {
-        namespace: pod.namespace.as_str().into(),
-        name: pod.name.as_str().into(),
-        uid: pod.uid.as_deref().map(Into::into),
-    };
-    let acks = clearance.status.iter().flat_map(|status| &status.acks).map(|ack| Ack {
-        member: ack.member.clone(),
-        rule: ack.rule.clone(),
-        warm: ack.warm,
-        in_flight: PodList {
-            named: ack.in_flight.iter().map(id).collect(),
-            count: ack.in_flight.len().max(ack.in_flight_count.try_into().unwrap_or(0)),
-        },
-        in_flight_resists_drain: ack.in_flight_resists_drain,
-    });
-    acks.collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::near_matches;
-
-    #[test]
-    fn offers_the_nearest_names_and_no_far_ones() {
-        let names = ["ip-10-0-1-7.ec2.internal", "worker-a", "worker-ab", "db"].map(String::from);
-        for (typed, offered) in [
-            ("ip-10-0-1-7", &["ip-10-0-1-7.ec2.internal"][..]),
-            ("wroker-a", &["worker-a", "worker-ab"]),
-            ("gpu-pool-1", &[]),
-            ("db", &[]),
-        ] {
-            assert_eq!(near_matches(typed, &names), offered, "{typed}");
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! API calls with a deadline, a bound on how many run at once, and a bound on the answer's size.
 //! Answers are decoded straight into types that keep only the fields in use.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
@@ -10,9 +11,10 @@ use kube::api::{
 };
 use kube::client::Body;
 use kube::core::{Request, Status};
+use lastcall_api::list;
 use lastcall_rules::text::{is_object_name, plain};
+use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
@@ -49,35 +51,23 @@ impl ApiError {
     }
 }
 
-#[derive(Deserialize)]
-pub struct Page<T> {
-    pub metadata: PageMeta,
-    pub items: Option<Vec<T>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct PageMeta {
-    pub resource_version: String,
-    #[serde(rename = "continue")]
-    next: String,
-}
-
 /// The path of a resource, in one namespace or in all.
 pub fn resource<K: Resource<DynamicType = ()>>(namespace: Option<&str>) -> Request {
     Request::new(K::url_path(&(), namespace))
 }
 
+/// Clones share the one width.
+#[derive(Clone)]
 pub struct Lane {
     pub client: kube::Client,
-    width: Semaphore,
+    width: Arc<Semaphore>,
     /// Includes the wait for a place in the lane.
     deadline: Duration,
 }
 
 impl Lane {
     pub fn new(client: kube::Client, width: usize, deadline: Duration) -> Self {
-        Self { client, width: Semaphore::new(width), deadline }
+        Self { client, width: Arc::new(Semaphore::new(width)), deadline }
     }
 
     pub async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, ApiError> {
@@ -132,18 +122,12 @@ impl Lane {
     pub async fn list_within<T: DeserializeOwned>(
         &self,
         of: &Request,
-        mut params: ListParams,
+        params: ListParams,
         max_page_bytes: usize,
         mut each: impl FnMut(T),
     ) -> Result<String, ApiError> {
-        loop {
-            let page: Page<T> = self.call_within(of.list(&params), max_page_bytes).await?;
-            page.items.into_iter().flatten().for_each(&mut each);
-            if page.metadata.next.is_empty() {
-                return Ok(page.metadata.resource_version);
-            }
-            params.continue_token = Some(page.metadata.next);
-        }
+        let fetch = |params: &ListParams| self.call_within(of.list(params), max_page_bytes);
+        list::each(params, fetch, |item| item.map(&mut each).map_err(ApiError::broken)).await
     }
 
     pub async fn create<T: DeserializeOwned>(

@@ -1,7 +1,7 @@
 //! Proves, again and again, that the API server sends placements to lastcall.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use k8s_openapi::api::core::v1;
 use kube::api::PostParams;
@@ -10,59 +10,84 @@ use serde::de::IgnoredAny;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::api::{ApiError, json, resource, within};
-use crate::app::{App, lock};
+use super::SharedMember;
+use super::api::{ApiError, Lane, json, resource, within};
+use crate::http::Shutdown;
+use crate::sync::lock;
 
-pub async fn run(app: Arc<App>) -> Infallible {
-    let (interval, longest_gap) =
-        app.with_member(|member, _| (member.warmth.interval(), member.warmth.longest_gap()));
-    // On a first install the Service has no ready replica yet, so early failures are no news.
-    let quiet_until = app.moment() + app.settings.commit_bound;
-    let (mut was_warm, mut has_passed, mut reported) = (false, false, false);
-    loop {
-        let sent = app.moment();
-        let failure = within(longest_gap, send(&app)).await.err().map(|error| error.to_string());
-        let warm = app.with_member(|member, now| {
-            match failure {
-                None => member.warmth.canary_passed(sent, now.moment),
-                Some(_) => member.warmth.canary_failed(),
-            }
-            member.warmth.is_warm(now.moment)
-        });
-        match &failure {
-            None => (has_passed, reported) = (true, false),
-            Some(error)
-                if !reported
-                    && (has_passed || sent > quiet_until)
-                    && !app.shutdown.is_draining() =>
-            {
-                reported = true;
-                warn!(error, "not protecting: the canary failed; run `kubectl lastcall doctor`");
-            }
-            Some(_) => {}
-        }
-        if warm && !was_warm {
-            info!("protecting: the canary has passed for a whole commit bound");
-        }
-        was_warm = warm;
-        *lock(&app.canary_error) = failure;
-
-        // Warming up starts with the first pass, so a new member does not dawdle.
-        let pause = if has_passed || sent > quiet_until { interval } else { interval / 4 };
-        sleep((sent + pause).saturating_sub(app.moment())).await;
-    }
+pub struct Canary {
+    member: SharedMember,
+    lane: Lane,
+    pub namespace: String,
+    error: Mutex<Option<String>>,
 }
 
-async fn send(app: &App) -> Result<(), ApiError> {
-    let pods = resource::<v1::Pod>(Some(&app.flags.canary_namespace));
-    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-    let call = pods.create_subresource("binding", CANARY_POD, &dry_run, json(&canary_binding())?);
-    match app.cluster.upkeep.call::<IgnoredAny>(call).await {
-        Err(ApiError::Refused(status)) if status.message.contains(CANARY_MESSAGE) => Ok(()),
-        Err(error) if !error.is_not_found() => Err(error),
-        _ => Err(ApiError::Broken(format!(
-            "the API server did not ask lastcall about a binding in namespace {}",
-            app.flags.canary_namespace
-        ))),
+impl Canary {
+    pub fn new(member: SharedMember, lane: Lane, namespace: &str) -> Self {
+        Self { member, lane, namespace: namespace.to_owned(), error: Mutex::default() }
+    }
+
+    /// Why the last canary failed, if it did.
+    pub fn error(&self) -> Option<String> {
+        lock(&self.error).clone()
+    }
+
+    pub async fn run(self: Arc<Self>, shutdown: Shutdown) -> Infallible {
+        let (interval, longest_gap) =
+            self.member.with(|member, _| (member.warmth.interval(), member.warmth.longest_gap()));
+        // On a first install the Service has no ready replica yet, so early failures are no news.
+        let quiet_until = self.member.moment() + self.member.settings.commit_bound;
+        let (mut was_warm, mut has_passed, mut reported) = (false, false, false);
+        loop {
+            let sent = self.member.moment();
+            let failure =
+                within(longest_gap, self.send()).await.err().map(|error| error.to_string());
+            let warm = self.member.with(|member, now| {
+                match failure {
+                    None => member.warmth.canary_passed(sent, now.moment),
+                    Some(_) => member.warmth.canary_failed(),
+                }
+                member.warmth.is_warm(now.moment)
+            });
+            match &failure {
+                None => (has_passed, reported) = (true, false),
+                Some(error)
+                    if !reported
+                        && (has_passed || sent > quiet_until)
+                        && !shutdown.is_draining() =>
+                {
+                    reported = true;
+                    warn!(
+                        error,
+                        "not protecting: the canary failed; run `kubectl lastcall doctor`"
+                    );
+                }
+                Some(_) => {}
+            }
+            if warm && !was_warm {
+                info!("protecting: the canary has passed for a whole commit bound");
+            }
+            was_warm = warm;
+            *lock(&self.error) = failure;
+
+            // Warming up starts with the first pass, so a new member does not dawdle.
+            let pause = if has_passed || sent > quiet_until { interval } else { interval / 4 };
+            sleep((sent + pause).saturating_sub(self.member.moment())).await;
+        }
+    }
+
+    async fn send(&self) -> Result<(), ApiError> {
+        let pods = resource::<v1::Pod>(Some(&self.namespace));
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        let call =
+            pods.create_subresource("binding", CANARY_POD, &dry_run, json(&canary_binding())?);
+        match self.lane.call::<IgnoredAny>(call).await {
+            Err(ApiError::Refused(status)) if status.message.contains(CANARY_MESSAGE) => Ok(()),
+            Err(error) if !error.is_not_found() => Err(error),
+            _ => Err(ApiError::Broken(format!(
+                "the API server did not ask lastcall about a binding in namespace {}",
+                self.namespace
+            ))),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! This process's Lease: joining, renewing, joining again, and giving it up.
 
 use std::pin::pin;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -9,51 +10,81 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use kube::api::{PostParams, Preconditions};
 use kube::core::Request;
 use lastcall_api::{MEMBER_ANNOTATION, MEMBER_LABEL, MemberInfo};
+use lastcall_rules::Moment;
+use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::api::{ApiError, Outage, json, resource, within};
-use crate::app::{App, lock};
-use crate::flags::Mode;
+use super::SharedMember;
+use super::api::{ApiError, Lane, Outage, json, resource, within};
+use crate::sync::lock;
 
 const RENEWALS_PER_LEASE: u32 = 4;
 const RETRY: Duration = Duration::from_millis(250);
 const GIVE_UP_DEADLINE: Duration = Duration::from_secs(3);
-const STUCK_NODES_NAMED: usize = 20;
 
-pub fn leases(app: &App) -> Request {
-    resource::<Lease>(Some(&app.flags.namespace))
+pub struct Membership {
+    member: SharedMember,
+    lane: Lane,
+    leases: Request,
+    pod_name: Option<String>,
+    lease_name: watch::Sender<Option<String>>,
+    last_attempt: Mutex<Moment>,
 }
 
-/// Holds a Lease until `until` completes, and then deletes it.
-pub async fn hold_lease(app: &App, until: impl Future<Output = ()>) {
-    let mut holder = Holder { app, name: random_name(), held: None };
-    tokio::select! {
-        () = pin!(holder.keep_renewing()) => {}
-        () = until => {}
+impl Membership {
+    pub fn new(
+        member: SharedMember,
+        lane: Lane,
+        namespace: &str,
+        pod_name: Option<String>,
+    ) -> Self {
+        let (leases, lease_name) = (resource::<Lease>(Some(namespace)), watch::Sender::new(None));
+        Self { member, lane, leases, pod_name, lease_name, last_attempt: Mutex::default() }
     }
-    app.with_member(|member, _| member.lease_lost());
-    let (leases, any) = (leases(app), Preconditions::default());
-    let deleted = within(GIVE_UP_DEADLINE, app.cluster.upkeep.delete(&leases, &holder.name, any));
-    if let Err(error) = deleted.await {
-        warn!(error = error.to_string(), "cannot delete the Lease; a peer will, once it is sure");
+
+    /// The name of the Lease that this process holds.
+    pub fn names(&self) -> watch::Receiver<Option<String>> {
+        self.lease_name.subscribe()
+    }
+
+    pub fn since_last_attempt(&self) -> Duration {
+        self.member.moment().saturating_sub(*lock(&self.last_attempt))
+    }
+
+    /// Holds a Lease until `until` completes, and then deletes it.
+    pub async fn hold(&self, describe: impl Fn() -> MemberInfo, until: impl Future<Output = ()>) {
+        let mut holder = Holder { of: self, describe, name: random_name(), held: None };
+        tokio::select! {
+            () = pin!(holder.keep_renewing()) => {}
+            () = until => {}
+        }
+        self.member.with(|member, _| member.lease_lost());
+        let deleted = self.lane.delete(&self.leases, &holder.name, Preconditions::default());
+        if let Err(error) = within(GIVE_UP_DEADLINE, deleted).await {
+            warn!(
+                error = error.to_string(),
+                "cannot delete the Lease; a peer will, once it is sure"
+            );
+        }
     }
 }
 
-struct Holder<'a> {
-    app: &'a App,
+struct Holder<'a, F> {
+    of: &'a Membership,
+    describe: F,
     name: String,
     /// The stored Lease's metadata. Without its UID, an update would re-create a deleted Lease.
     held: Option<ObjectMeta>,
 }
 
-impl Holder<'_> {
+impl<F: Fn() -> MemberInfo> Holder<'_, F> {
     async fn keep_renewing(&mut self) {
-        let lease_duration = self.app.settings.lease_duration;
+        let lease_duration = self.of.member.settings.lease_duration;
         let mut outage = Outage::of("hold a Lease");
         loop {
-            let began = self.app.moment();
-            *lock(&self.app.last_lease_attempt) = began;
+            let began = self.of.member.moment();
+            *lock(&self.of.last_attempt) = began;
             let pause = match within(lease_duration / 2, self.renew(began)).await {
                 Ok(()) => {
                     outage.worked();
@@ -64,34 +95,33 @@ impl Holder<'_> {
                     RETRY
                 }
             };
-            sleep((began + pause).saturating_sub(self.app.moment())).await;
+            sleep((began + pause).saturating_sub(self.of.member.moment())).await;
         }
     }
 
     async fn renew(&mut self, began: Duration) -> Result<(), ApiError> {
-        let (lane, leases) = (&self.app.cluster.upkeep, leases(self.app));
+        let (lane, leases) = (&self.of.lane, &self.of.leases);
         let lease = self.lease()?;
         let written: Result<Lease, _> = if self.held.is_some() {
             lane.call(leases.replace(&self.name, &PostParams::default(), json(&lease)?)).await
         } else {
-            lane.create(&leases, &lease).await
+            lane.create(leases, &lease).await
         };
         match written {
             Ok(lease) => {
                 self.held = Some(lease.metadata);
-                if self.app.lease_name.borrow().as_ref() == Some(&self.name) {
-                    self.app.with_member(|member, _| member.lease_renewed(began));
+                if self.of.lease_name.borrow().as_ref() == Some(&self.name) {
+                    self.of.member.with(|member, _| member.lease_renewed(began));
                 } else {
-                    self.app
-                        .with_member(|member, _| member.lease_created(self.name.clone(), began));
-                    self.app.lease_name.send_replace(Some(self.name.clone()));
+                    self.of.member.with(|member, _| member.lease_created(self.name.clone(), began));
+                    self.of.lease_name.send_replace(Some(self.name.clone()));
                     info!(lease = self.name, "joining");
                 }
                 Ok(())
             }
             // Either the Lease is gone, or a write of ours was stored after its call had failed.
             Err(error) if error.is_conflict() || error.is_not_found() => {
-                let stored = lane.get::<Lease>(&leases, &self.name).await?.map(|l| l.metadata);
+                let stored = lane.get::<Lease>(leases, &self.name).await?.map(|l| l.metadata);
                 match (&self.held, &stored) {
                     (Some(held), _) if stored.as_ref().is_none_or(|s| s.uid != held.uid) => {
                         self.lost();
@@ -106,15 +136,15 @@ impl Holder<'_> {
 
     fn lost(&mut self) {
         warn!(lease = self.name, "the Lease is gone; allowing nothing until joined again");
-        self.app.with_member(|member, _| member.lease_lost());
-        self.app.lease_name.send_replace(None);
+        self.of.member.with(|member, _| member.lease_lost());
+        self.of.lease_name.send_replace(None);
         self.name = random_name();
         self.held = None;
     }
 
     fn lease(&self) -> Result<Lease, ApiError> {
-        let info = serde_json::to_string(&describe(self.app)).map_err(ApiError::broken)?;
-        let seconds = self.app.settings.lease_duration.as_millis().div_ceil(1000);
+        let info = serde_json::to_string(&(self.describe)()).map_err(ApiError::broken)?;
+        let seconds = self.of.member.settings.lease_duration.as_millis().div_ceil(1000);
         Ok(Lease {
             metadata: ObjectMeta {
                 name: Some(self.name.clone()),
@@ -125,12 +155,7 @@ impl Holder<'_> {
                 ..ObjectMeta::default()
             },
             spec: Some(LeaseSpec {
-                holder_identity: self
-                    .app
-                    .flags
-                    .pod_name
-                    .clone()
-                    .or_else(|| Some(self.name.clone())),
+                holder_identity: self.of.pod_name.clone().or_else(|| Some(self.name.clone())),
                 lease_duration_seconds: seconds.try_into().ok(),
                 renew_time: Some(MicroTime(Timestamp::now())),
                 ..LeaseSpec::default()
@@ -141,28 +166,4 @@ impl Holder<'_> {
 
 fn random_name() -> String {
     format!("lastcall-{:016x}", rand::random::<u64>())
-}
-
-fn describe(app: &App) -> MemberInfo {
-    let millis = |d: Duration| u64::try_from(d.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
-    let (warm, stuck_nodes) = app.with_member(|member, now| {
-        let stuck = member.nodes.stuck(now.moment).take(STUCK_NODES_NAMED);
-        (member.warmth.is_warm(now.moment), stuck.map(|(name, _)| name.to_owned()).collect())
-    });
-    MemberInfo {
-        version: env!("CARGO_PKG_VERSION").to_owned(),
-        lease_duration_millis: millis(app.settings.lease_duration),
-        commit_bound_millis: millis(app.settings.commit_bound),
-        max_taint_age_millis: millis(app.settings.max_taint_age),
-        workload: app.settings.workload,
-        taints: app.settings.taints.clone(),
-        audit: app.flags.mode == Mode::Audit,
-        canary_namespace: app.flags.canary_namespace.clone(),
-        warm,
-        leaving: app.shutdown.is_draining(),
-        canary_error: lock(&app.canary_error).clone(),
-        certificate: app.certificates.serving_pem(),
-        certificate_error: app.certificates.problem(),
-        stuck_nodes,
-    }
 }

@@ -6,16 +6,28 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1;
 use kube::api::ListParams;
+use kube::core::{Selector, SelectorExt};
 use lastcall_rules::pod::Flag;
 use lastcall_rules::{Node, Taint, TaintKeys};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::SharedMember;
 use super::api::{ApiError, Lane, resource};
-use super::watch::{PAGE_SIZE, Store, Watch};
-use crate::app::App;
-use crate::audit::lost;
-use crate::flags::Flags;
+use super::watch::{PAGE_SIZE, Store, Watcher};
+
+/// What it takes to reduce a Node to its facts.
+pub struct NodeScope {
+    /// The nodes that are not in audit mode. `None` if all are.
+    pub enforced: Option<Selector>,
+    pub taints: TaintKeys,
+}
+
+impl NodeScope {
+    pub fn enforces(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.enforced.as_ref().is_some_and(|selector| selector.matches(labels))
+    }
+}
 
 /// A Node as the API server sends it, less everything that lastcall does not use.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -53,25 +65,34 @@ struct Spec {
 }
 
 impl NodeObject {
-    pub fn into_named(self, flags: &Flags, keys: &TaintKeys) -> (String, Node) {
+    pub fn into_named(self, scope: &NodeScope) -> (String, Node) {
         let Self { metadata, spec } = self;
         let node = Node {
             uid: metadata.uid,
             resource_version: metadata.resource_version,
             provider_id: spec.provider_id,
-            taints: spec.taints.into_iter().filter(|t| keys.kind_of(t).is_some()).collect(),
+            taints: spec.taints.into_iter().filter(|t| scope.taints.kind_of(t).is_some()).collect(),
             cordoned: spec.unschedulable,
             deleting: metadata.deletion_timestamp.is_some(),
             ungated: metadata.annotations.ungated == Some(Flag::True),
-            enforced: flags.enforces(&metadata.labels),
+            enforced: scope.enforces(&metadata.labels),
         };
         (metadata.name, node)
     }
 }
 
-pub async fn read(app: &App, lane: &Lane, name: &str) -> Result<Option<Node>, ApiError> {
-    let object: Option<NodeObject> = lane.get(&resource::<v1::Node>(None), name).await?;
-    Ok(object.map(|object| object.into_named(&app.flags, &app.settings.taints).1))
+#[derive(Clone)]
+pub struct NodeReader {
+    pub lane: Lane,
+    pub scope: Arc<NodeScope>,
+}
+
+impl NodeReader {
+    /// A consistent read.
+    pub async fn read(&self, name: &str) -> Result<Option<Node>, ApiError> {
+        let object: Option<NodeObject> = self.lane.get(&resource::<v1::Node>(None), name).await?;
+        Ok(object.map(|object| object.into_named(&self.scope).1))
+    }
 }
 
 /// What tells one node from another.
@@ -81,92 +102,102 @@ pub struct Identity {
     pub provider_id: String,
 }
 
-/// The watched nodes whose name and provider ID pass the test.
-pub fn cached(app: &App, wanted: impl Fn(&str, &str) -> bool) -> Vec<Identity> {
-    app.with_member(|member, _| {
-        let nodes = member.nodes.iter().filter(|(name, node)| wanted(name, &node.provider_id));
-        let identities = nodes.map(|(name, node)| Identity {
-            name: name.to_owned(),
-            uid: node.uid.to_string(),
-            provider_id: node.provider_id.to_string(),
-        });
-        identities.collect()
-    })
+/// Finds nodes by something other than their exact name.
+#[derive(Clone)]
+pub struct NodeDirectory {
+    pub member: SharedMember,
+    pub lane: Lane,
 }
 
-/// Like [`cached`], from one consistent list.
-pub async fn listed(
-    app: &App,
-    wanted: impl Fn(&str, &str) -> bool,
-) -> Result<Vec<Identity>, ApiError> {
-    let mut found = Vec::new();
-    let each = |NodeObject { metadata, spec }| {
-        if wanted(&metadata.name, &spec.provider_id) {
-            let (uid, provider_id) = (metadata.uid.into(), spec.provider_id.into());
-            found.push(Identity { name: metadata.name, uid, provider_id });
-        }
-    };
-    let params = ListParams::default().limit(PAGE_SIZE);
-    app.cluster.node_search.list(&resource::<v1::Node>(None), params, each).await?;
-    Ok(found)
-}
-
-/// The name and UID of each node with this provider ID. Only a consistent list can say "none".
-pub async fn with_provider_id(app: &App, id: &str) -> Result<Vec<(String, String)>, ApiError> {
-    let has_id = |_: &str, provider_id: &str| provider_id == id;
-    let mut found = cached(app, has_id);
-    if found.is_empty() {
-        found = listed(app, has_id).await?;
+impl NodeDirectory {
+    /// The watched nodes whose name and provider ID pass the test.
+    pub fn cached(&self, wanted: impl Fn(&str, &str) -> bool) -> Vec<Identity> {
+        self.member.with(|member, _| {
+            let nodes = member.nodes.iter().filter(|(name, node)| wanted(name, &node.provider_id));
+            let identities = nodes.map(|(name, node)| Identity {
+                name: name.to_owned(),
+                uid: node.uid.to_string(),
+                provider_id: node.provider_id.to_string(),
+            });
+            identities.collect()
+        })
     }
-    Ok(found.into_iter().map(|node| (node.name, node.uid)).collect())
-}
 
-pub async fn follow(app: Arc<App>) -> Infallible {
-    let resource = resource::<v1::Node>(None);
-    Watch { app: &app, resource, labels: None, what: "nodes" }.keep(NodeStore(&app)).await
-}
+    /// Like [`Self::cached`], from one consistent list.
+    pub async fn listed(
+        &self,
+        wanted: impl Fn(&str, &str) -> bool,
+    ) -> Result<Vec<Identity>, ApiError> {
+        let mut found = Vec::new();
+        let each = |NodeObject { metadata, spec }| {
+            if wanted(&metadata.name, &spec.provider_id) {
+                let (uid, provider_id) = (metadata.uid.into(), spec.provider_id.into());
+                found.push(Identity { name: metadata.name, uid, provider_id });
+            }
+        };
+        let params = ListParams::default().limit(PAGE_SIZE);
+        self.lane.list(&resource::<v1::Node>(None), params, each).await?;
+        Ok(found)
+    }
 
-struct NodeStore<'a>(&'a Arc<App>);
-
-impl NodeStore<'_> {
-    fn changed(&self, name: &str, removed: Option<Node>) {
-        if let Some(node) = removed {
-            lost::node_removed(self.0, name, node);
+    /// The name and UID of each node with this provider ID. Only a consistent list can say "none".
+    pub async fn with_provider_id(&self, id: &str) -> Result<Vec<(String, String)>, ApiError> {
+        let has_id = |_: &str, provider_id: &str| provider_id == id;
+        let mut found = self.cached(has_id);
+        if found.is_empty() {
+            found = self.listed(has_id).await?;
         }
-        self.0.clearances.node_changed(name);
+        Ok(found.into_iter().map(|node| (node.name, node.uid)).collect())
     }
 }
 
-impl Store for NodeStore<'_> {
+/// `changed` gets each changed node's name, and the node that had it if that one is gone.
+pub async fn follow(
+    watcher: Watcher,
+    member: SharedMember,
+    scope: Arc<NodeScope>,
+    changed: impl Fn(&str, Option<Node>),
+) -> Infallible {
+    let store = NodeStore { member, scope, changed };
+    watcher.keep(&resource::<v1::Node>(None), ListParams::default(), store).await
+}
+
+struct NodeStore<F> {
+    member: SharedMember,
+    scope: Arc<NodeScope>,
+    changed: F,
+}
+
+impl<F: Fn(&str, Option<Node>)> Store for NodeStore<F> {
     type Object = NodeObject;
+    const WHAT: &'static str = "nodes";
 
     fn version(object: &NodeObject) -> &str {
         &object.metadata.resource_version
     }
 
     fn begin_list(&mut self) {
-        self.0.with_member(|member, _| member.nodes.begin_relist());
+        self.member.with(|member, _| member.nodes.begin_relist());
     }
 
     fn apply(&mut self, object: NodeObject) {
-        let (name, node) = object.into_named(&self.0.flags, &self.0.settings.taints);
-        let replaced =
-            self.0.with_member(|member, now| member.nodes.apply(&name, node, now.moment));
-        self.changed(&name, replaced);
+        let (name, node) = object.into_named(&self.scope);
+        let replaced = self.member.with(|member, now| member.nodes.apply(&name, node, now.moment));
+        (self.changed)(&name, replaced);
     }
 
     fn end_list(&mut self) {
-        let gone = self.0.with_member(|member, _| {
+        let gone = self.member.with(|member, _| {
             member.nodes_loaded();
             member.nodes.end_relist()
         });
         for (name, node) in gone {
-            self.changed(&name, Some(node));
+            (self.changed)(&name, Some(node));
         }
     }
 
     fn delete(&mut self, object: NodeObject) {
         let name = object.metadata.name;
-        self.changed(&name, self.0.with_member(|member, _| member.nodes.remove(&name)));
+        (self.changed)(&name, self.member.with(|member, _| member.nodes.remove(&name)));
     }
 }

@@ -1,75 +1,97 @@
-//! The other members: watching their Leases, listing them for a verdict, and reaping the dead.
+//! The members: watching their Leases, listing them for a verdict, and reaping the dead.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use kube::api::{ListParams, Preconditions};
+use kube::core::Request;
 use lastcall_api::{MEMBER_LABEL, MemberInfo};
-use lastcall_rules::peers::Peer;
+use lastcall_rules::peers::{Peer, Peers};
+use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::api::{ApiError, Outage};
-use super::membership::leases;
-use super::watch::{Store, Watch};
-use crate::app::{App, lock};
+use super::SharedMember;
+use super::api::{ApiError, Lane, Outage, resource};
+use super::watch::{Store, Watcher};
+use crate::sync::lock;
 
 const REAP_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The members' names, from a consistent list.
-pub async fn list(app: &App) -> Result<Vec<String>, ApiError> {
-    let mut names = Vec::new();
-    let params = ListParams::default().labels(MEMBER_LABEL);
-    let each = |lease: Lease| names.push(lease.name_any());
-    app.cluster.clearances.list(&leases(app), params, each).await?;
-    Ok(names)
+pub struct Roster {
+    member: SharedMember,
+    leases: Request,
+    /// For [`Roster::list`].
+    lane: Lane,
+    watched: Mutex<Peers>,
 }
 
-pub async fn follow(app: Arc<App>) -> Infallible {
-    let labels = Some(MEMBER_LABEL.to_owned());
-    let watch = Watch { app: &app, resource: leases(&app), labels, what: "Leases" };
-    tokio::select! {
-        never = watch.keep(PeerStore { app: &app, listed: None }) => never,
-        never = reap(&app) => never,
+impl Roster {
+    pub fn new(member: SharedMember, namespace: &str, lane: Lane) -> Self {
+        Self { member, leases: resource::<Lease>(Some(namespace)), lane, watched: Mutex::default() }
     }
-}
 
-async fn reap(app: &App) -> Infallible {
-    let mut outage = Outage::of("delete a dead member's Lease");
-    loop {
-        sleep(REAP_INTERVAL).await;
-        let own = app.lease_name.borrow().clone();
-        let dead = lock(&app.peers)
-            .dead(app.moment())
-            .find(|(name, _)| Some(*name) != own.as_deref())
-            .map(|(name, peer)| (name.to_owned(), peer.clone()));
-        let Some((name, peer)) = dead else { continue };
-        let unchanged =
-            Preconditions { uid: Some(peer.uid), resource_version: Some(peer.resource_version) };
-        match app.cluster.upkeep.delete(&leases(app), &name, unchanged).await {
-            Ok(()) => {
-                outage.worked();
-                lock(&app.peers).retain(|known| known != name);
-                warn!(lease = name, "a member fell silent, and verdicts no longer wait for it");
+    /// The members' names, as the watch has them.
+    pub fn watched(&self) -> Vec<String> {
+        lock(&self.watched).names()
+    }
+
+    /// The members' names, from a consistent list.
+    pub async fn list(&self) -> Result<Vec<String>, ApiError> {
+        let mut names = Vec::new();
+        let params = ListParams::default().labels(MEMBER_LABEL);
+        let each = |lease: Lease| names.push(lease.name_any());
+        self.lane.list(&self.leases, params, each).await?;
+        Ok(names)
+    }
+
+    pub async fn follow(self: Arc<Self>, watcher: Watcher) -> Infallible {
+        let store = PeerStore { roster: &self, listed: None };
+        watcher.keep(&self.leases, ListParams::default().labels(MEMBER_LABEL), store).await
+    }
+
+    pub async fn reap(
+        self: Arc<Self>,
+        lane: Lane,
+        own: watch::Receiver<Option<String>>,
+    ) -> Infallible {
+        let mut outage = Outage::of("delete a dead member's Lease");
+        loop {
+            sleep(REAP_INTERVAL).await;
+            let own = own.borrow().clone();
+            let dead = lock(&self.watched)
+                .dead(self.member.moment())
+                .find(|(name, _)| Some(*name) != own.as_deref())
+                .map(|(name, peer)| (name.to_owned(), peer.clone()));
+            let Some((name, Peer { uid, resource_version, .. })) = dead else { continue };
+            let unchanged =
+                Preconditions { uid: Some(uid), resource_version: Some(resource_version) };
+            match lane.delete(&self.leases, &name, unchanged).await {
+                Ok(()) => {
+                    outage.worked();
+                    lock(&self.watched).retain(|known| known != name);
+                    warn!(lease = name, "a member fell silent, and verdicts no longer wait for it");
+                }
+                // It is alive, and the watch is behind.
+                Err(error) if error.is_conflict() => {}
+                Err(error) => outage.failed(&error),
             }
-            // It is alive, and the watch is behind.
-            Err(error) if error.is_conflict() => {}
-            Err(error) => outage.failed(&error),
         }
     }
 }
 
 struct PeerStore<'a> {
-    app: &'a App,
+    roster: &'a Roster,
     listed: Option<BTreeSet<String>>,
 }
 
 impl Store for PeerStore<'_> {
     type Object = Lease;
+    const WHAT: &'static str = "Leases";
 
     fn version(lease: &Lease) -> &str {
         lease.metadata.resource_version.as_deref().unwrap_or_default()
@@ -80,16 +102,17 @@ impl Store for PeerStore<'_> {
     }
 
     fn apply(&mut self, lease: Lease) {
+        let Roster { member, watched, .. } = self.roster;
         let info = MemberInfo::of(&lease).unwrap_or_default();
         let stated = |millis, ours| if millis == 0 { ours } else { Duration::from_millis(millis) };
         let peer = Peer {
             uid: lease.uid().unwrap_or_default(),
             resource_version: Self::version(&lease).to_owned(),
-            lease_duration: stated(info.lease_duration_millis, self.app.settings.lease_duration),
-            commit_bound: stated(info.commit_bound_millis, self.app.settings.commit_bound),
+            lease_duration: stated(info.lease_duration_millis, member.settings.lease_duration),
+            commit_bound: stated(info.commit_bound_millis, member.settings.commit_bound),
         };
         let name = lease.name_any();
-        lock(&self.app.peers).observe(&name, peer, self.app.moment());
+        lock(watched).observe(&name, peer, member.moment());
         if let Some(listed) = &mut self.listed {
             listed.insert(name);
         }
@@ -97,11 +120,11 @@ impl Store for PeerStore<'_> {
 
     fn end_list(&mut self) {
         let listed = self.listed.take().unwrap_or_default();
-        lock(&self.app.peers).retain(|name| listed.contains(name));
+        lock(&self.roster.watched).retain(|name| listed.contains(name));
     }
 
     fn delete(&mut self, lease: Lease) {
         let deleted = lease.name_any();
-        lock(&self.app.peers).retain(|name| name != deleted);
+        lock(&self.roster.watched).retain(|name| name != deleted);
     }
 }

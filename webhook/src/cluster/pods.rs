@@ -6,14 +6,15 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1;
 use kube::api::{ListParams, VersionMatch};
 use lastcall_api::CANARY_POD;
+use lastcall_api::list::Page;
 use lastcall_rules::text::is_object_name;
 use lastcall_rules::{Pod, PodId};
 use serde::de::IgnoredAny;
 use tokio::sync::{AcquireError, Notify, Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::api::{ApiError, Lane, MAX_ANSWER_BYTES, Page, resource, within};
-use crate::app::lock;
+use super::api::{ApiError, Lane, MAX_ANSWER_BYTES, resource, within};
+use crate::sync::lock;
 
 const LARGE_PAGE: u32 = 10_000;
 const SMALL_PAGE: u32 = 250;
@@ -150,8 +151,8 @@ impl PodLister {
             return Err(ApiError::Broken("a list came without a resource version".to_owned()));
         }
         let params = params.at(&revision).matching(VersionMatch::NotOlderThan);
-        let all = resource::<v1::Pod>(None).list(&params);
-        let page: Page<Pod> = self.cache_lane.call_within(all, ONE_ANSWER_BYTES).await?;
-        Ok(page.items.unwrap_or_default())
+        let (all, mut pods) = (resource::<v1::Pod>(None), Vec::new());
+        self.cache_lane.list_within(&all, params, ONE_ANSWER_BYTES, |pod| pods.push(pod)).await?;
+        Ok(pods)
     }
 }

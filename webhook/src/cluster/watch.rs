@@ -11,8 +11,7 @@ use kube::core::Request;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::api::{ApiError, Outage, within};
-use crate::app::App;
+use super::api::{ApiError, Lane, Outage, within};
 
 /// A page is held in memory whole, and a node is about 10 KB.
 pub const PAGE_SIZE: u32 = 100;
@@ -24,6 +23,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// What a watch keeps up to date.
 pub trait Store {
     type Object: Clone + DeserializeOwned;
+    /// The objects, for the log.
+    const WHAT: &'static str;
 
     fn version(object: &Self::Object) -> &str;
     /// A consistent list begins. It is newer than anything applied so far.
@@ -34,17 +35,27 @@ pub trait Store {
     fn delete(&mut self, object: Self::Object);
 }
 
-pub struct Watch<'a> {
-    pub app: &'a App,
-    pub resource: Request,
-    pub labels: Option<String>,
-    /// The objects, for the log.
-    pub what: &'static str,
+#[derive(Clone)]
+pub struct Watcher {
+    lane: Lane,
+    /// How long each watch lasts.
+    seconds: u32,
 }
 
-impl Watch<'_> {
-    pub async fn keep<S: Store>(self, mut store: S) -> Infallible {
-        let mut outage = Outage::of(format!("watch {}", self.what));
+impl Watcher {
+    pub fn new(lane: Lane, lease_duration: Duration) -> Self {
+        let seconds = u32::try_from(2 * lease_duration.as_secs()).unwrap_or(u32::MAX);
+        Self { lane, seconds: seconds.clamp(4, 60) }
+    }
+
+    /// Keeps the store up to date with the objects that `params` selects.
+    pub async fn keep<S: Store>(
+        &self,
+        of: &Request,
+        params: ListParams,
+        mut store: S,
+    ) -> Infallible {
+        let mut outage = Outage::of(format!("watch {}", S::WHAT));
         let mut has_listed = false;
         let mut version = None;
         let mut retry = FIRST_RETRY;
@@ -52,15 +63,15 @@ impl Watch<'_> {
             let began = Instant::now();
             let listing = version.is_none();
             let result = if listing {
-                self.list(&mut store).await.map(|listed| version = Some(listed))
+                self.list(of, &params, &mut store).await.map(|listed| version = Some(listed))
             } else {
-                self.watch(&mut store, &mut version).await
+                self.watch(of, &params, &mut store, &mut version).await
             };
             match result {
                 Ok(()) if listing => {
                     outage.worked();
                     if std::mem::replace(&mut has_listed, true) {
-                        tracing::info!("listed {} again, as the watch had expired", self.what);
+                        tracing::info!("listed {} again, as the watch had expired", S::WHAT);
                     }
                 }
                 Ok(()) => {
@@ -77,12 +88,15 @@ impl Watch<'_> {
         }
     }
 
-    async fn list<S: Store>(&self, store: &mut S) -> Result<String, ApiError> {
-        let params = ListParams { label_selector: self.labels.clone(), ..ListParams::default() };
-        let lane = &self.app.cluster.upkeep;
+    async fn list<S: Store>(
+        &self,
+        of: &Request,
+        params: &ListParams,
+        store: &mut S,
+    ) -> Result<String, ApiError> {
         store.begin_list();
         let version =
-            lane.list(&self.resource, params.limit(PAGE_SIZE), |o| store.apply(o)).await?;
+            self.lane.list(of, params.clone().limit(PAGE_SIZE), |o| store.apply(o)).await?;
         store.end_list();
         Ok(version)
     }
@@ -90,17 +104,21 @@ impl Watch<'_> {
     /// Clears `version` when the watch cannot be resumed from it.
     async fn watch<S: Store>(
         &self,
+        of: &Request,
+        params: &ListParams,
         store: &mut S,
         version: &mut Option<String>,
     ) -> Result<(), ApiError> {
-        let seconds = (2 * self.app.settings.lease_duration.as_secs()).clamp(4, 60);
-        let params = WatchParams { label_selector: self.labels.clone(), ..WatchParams::default() };
-        let params = params.timeout(u32::try_from(seconds).map_err(ApiError::broken)?);
-        let request = self.resource.watch(&params, version.as_deref().unwrap_or_default());
+        let params = WatchParams {
+            label_selector: params.label_selector.clone(),
+            field_selector: params.field_selector.clone(),
+            ..WatchParams::default().timeout(self.seconds)
+        };
+        let request = of.watch(&params, version.as_deref().unwrap_or_default());
         let request = request.map_err(ApiError::broken)?;
-        let client = &self.app.cluster.upkeep.client;
+        let client = &self.lane.client;
 
-        within(Duration::from_secs(seconds) + OVERDUE, async {
+        within(Duration::from_secs(self.seconds.into()) + OVERDUE, async {
             let events = client.request_events::<S::Object>(request).await;
             let mut events = pin!(events.map_err(ApiError::broken)?);
             loop {

@@ -15,10 +15,9 @@ use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
+use super::Desk;
 use super::auth::Gatekeeper;
-use crate::app::App;
-use crate::cluster::api::describe;
-use crate::cluster::nodes;
+use crate::cluster::api::{Lane, describe};
 use crate::http::{BodyBudget, Cause, Refusal};
 
 const MAX_BODY_BYTES: usize = 16 << 10;
@@ -27,7 +26,8 @@ const MAX_CALLS: usize = 256;
 const MAX_UNCHECKED_CALLS: usize = 256;
 
 struct Callback {
-    app: Arc<App>,
+    desk: Desk,
+    auth: Lane,
     gatekeeper: Gatekeeper,
     bodies: BodyBudget,
     calls: Semaphore,
@@ -48,12 +48,13 @@ struct Ask {
     ttl_seconds: Option<i32>,
 }
 
-pub fn routes(app: Arc<App>) -> Router {
+pub fn routes(desk: Desk, auth: Lane) -> Router {
     Router::new()
         .route("/v1/clearances", post(clear))
         .route("/v1/clearances/{name}", delete(release))
         .with_state(Arc::new(Callback {
-            app,
+            desk,
+            auth,
             gatekeeper: Gatekeeper::new(),
             bodies: BodyBudget::default(),
             calls: Semaphore::new(MAX_CALLS),
@@ -71,7 +72,7 @@ impl Callback {
         let busy =
             |_| Refusal::new(Cause::Busy, format!("{MAX_CALLS} callbacks are under way; retry"));
         let _unchecked = self.unchecked_calls.try_acquire().map_err(busy)?;
-        let user = self.gatekeeper.admit(&self.app.cluster.auth, headers, verb, name).await?;
+        let user = self.gatekeeper.admit(&self.auth, headers, verb, name).await?;
         Ok((user, self.calls.try_acquire().map_err(busy)?))
     }
 }
@@ -80,14 +81,14 @@ async fn clear(
     State(callback): State<Arc<Callback>>,
     request: Request,
 ) -> Result<(StatusCode, Json<Outcome>), Refusal> {
-    let (app, (head, body)) = (&callback.app, request.into_parts());
+    let (desk, (head, body)) = (&callback.desk, request.into_parts());
     let (user, _place) = callback.enter(&head.headers, "create", None).await?;
     let (spec, provider_id) = decode(&callback.bodies.read(body, MAX_BODY_BYTES).await?, &user)?;
 
     let node = spec.node_name.clone();
     let outcome = tokio::select! {
-        outcome = Box::pin(ask(app, spec, provider_id)) => outcome?,
-        () = app.shutdown.closing() => unknown(&node, Reason::NoAnswer, "this replica is leaving; ask again"),
+        outcome = Box::pin(ask(desk, spec, provider_id)) => outcome?,
+        () = desk.shutdown.closing() => unknown(&node, Reason::NoAnswer, "this replica is leaving; ask again"),
     };
     let status = match outcome.verdict {
         Verdict::Safe => StatusCode::OK,
@@ -129,14 +130,14 @@ fn decode(body: &[u8], user: &str) -> Result<(NodeClearanceSpec, Option<String>)
 }
 
 async fn ask(
-    app: &App,
+    desk: &Desk,
     mut spec: NodeClearanceSpec,
     provider_id: Option<String>,
 ) -> Result<Outcome, Refusal> {
     if let Some(id) = provider_id {
         let started = Instant::now();
         let deadline = started + Duration::from_secs(spec.timeout_seconds.unsigned_abs().into());
-        let found = match timeout_at(deadline, nodes::with_provider_id(app, &id)).await {
+        let found = match timeout_at(deadline, desk.nodes.with_provider_id(&id)).await {
             Ok(Ok(found)) => found,
             Ok(Err(error)) => return Ok(unknown("", Reason::ApiFailed, &error.to_string())),
             Err(_) => {
@@ -168,7 +169,7 @@ async fn ask(
         spec.timeout_seconds = spec.timeout_seconds.saturating_sub(spent).max(1);
     }
     let node = spec.node_name.clone();
-    match app.cluster.hook_client.clear(spec).await {
+    match desk.client.clear(spec).await {
         Ok(outcome) => Ok(outcome),
         Err(Error::Invalid(why)) => Err(malformed(why)),
         Err(error) => Ok(unknown(&node, Reason::ApiFailed, &describe(error))),
@@ -184,7 +185,7 @@ async fn release(
     let name =
         name.ok_or_else(|| Refusal::new(Cause::Malformed, "that is not a clearance's name"))?;
     let (user, _place) = callback.enter(&headers, "delete", Some(&name)).await?;
-    match callback.app.cluster.hook_client.release(&name).await {
+    match callback.desk.client.release(&name).await {
         Ok(true) => {
             tracing::info!(clearance = name, user = plain(&user, 256), "clearance released");
             Ok(Json(json!({"name": name, "released": true})))

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
-use crate::app::lock;
+use crate::sync::lock;
 
 pub const MAX_CONNECTIONS: usize = 1024;
 /// One peer can never take the last connections from the API server.

@@ -16,6 +16,7 @@ const BASE: Scenario = Scenario {
     pods: &[Route::Binding],
     clearances: 1,
     faults: 0,
+    failed_calls: 0,
     ticks: 2,
     installed: true,
     without: None,
@@ -25,6 +26,7 @@ const A_FAULT: Scenario = Scenario { faults: 1, ticks: 4, ..BASE };
 const A_JOIN: Scenario = Scenario { members: 1, joiners: 1, ..BASE };
 const FIRST_INSTALL: Scenario = Scenario { installed: false, ticks: 3, ..BASE };
 const TWO_CALLERS: Scenario = Scenario { members: 1, clearances: 2, ticks: 1, ..BASE };
+const A_FAILED_CALL: Scenario = Scenario { failed_calls: 1, ticks: 1, ..BASE };
 const THREE_MEMBERS: Scenario = Scenario { members: 3, ticks: 1, ..BASE };
 
 impl Model for Scenario {
@@ -53,7 +55,9 @@ impl Model for Scenario {
             Property::always(
                 "nothing comes to rest with a clearance pending",
                 |scenario, world: &World| {
-                    let can_move = |step| steps::take(scenario, world, step).is_some();
+                    let can_move = |step| {
+                        steps::take(scenario, world, step).is_some_and(|next| next != *world)
+                    };
                     // A caller that gives up must not be what saves the day.
                     let own_steps = || steps::candidates(world).filter(|step| !step.is_release());
                     !world.has(Stage::Pending)
@@ -101,6 +105,11 @@ fn the_protocol_holds_while_a_member_joins() {
 #[test]
 fn the_protocol_holds_on_a_first_install() {
     holds(FIRST_INSTALL);
+}
+
+#[test]
+fn the_protocol_holds_when_a_call_fails() {
+    holds(A_FAILED_CALL);
 }
 
 #[test]

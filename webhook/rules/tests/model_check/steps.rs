@@ -6,7 +6,7 @@ use lastcall_rules::placement::{Evidence, Read, Ruling};
 
 use crate::work;
 use crate::world::{
-    COMMIT_BOUND, Clearance, Fate, Health, NODE, Safeguard, Scenario, Stage, Work, World, placement,
+    COMMIT_BOUND, Clearance, Fate, Health, NODE, Safeguard, Scenario, Stage, World, placement,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,10 +24,8 @@ pub enum Step {
     Join { member: usize },
     Reap { member: usize },
     Watch { member: usize, clearance: usize },
-    BeginAck { member: usize, clearance: usize },
-    BeginLook { member: usize, clearance: usize },
-    Continue { member: usize, clearance: usize },
-    Expire { member: usize, clearance: usize },
+    Work { member: usize, clearance: usize },
+    FailCall { member: usize, clearance: usize },
 }
 
 impl Step {
@@ -54,10 +52,8 @@ pub fn candidates(world: &World) -> impl Iterator<Item = Step> {
         for clearance in clearances.clone() {
             steps.extend([
                 Step::Watch { member, clearance },
-                Step::BeginAck { member, clearance },
-                Step::BeginLook { member, clearance },
-                Step::Continue { member, clearance },
-                Step::Expire { member, clearance },
+                Step::Work { member, clearance },
+                Step::FailCall { member, clearance },
             ]);
         }
     }
@@ -76,7 +72,7 @@ pub fn take(scenario: &Scenario, world: &World, step: Step) -> Option<World> {
         Step::Tick => tick(scenario, &mut world),
         Step::Install => world.installed = true,
         Step::Ask => world.clearances.push(Clearance::new()),
-        Step::Release { clearance } | Step::Expire { clearance, .. } => {
+        Step::Release { clearance } => {
             world.clearances[clearance].set_stage(Stage::Over);
         }
         Step::Bypass { pod } => world.pods[pod] = Fate::InFlight { since: world.tick },
@@ -98,14 +94,14 @@ pub fn take(scenario: &Scenario, world: &World, step: Step) -> Option<World> {
         }
         Step::Watch { member, clearance } => {
             let next = world.processes[member].seen[clearance] + 1;
-            deliver(&mut world, member, clearance, next);
+            deliver(scenario, &mut world, member, clearance, next);
         }
-        Step::BeginAck { member, clearance } => work::begin_ack(&mut world, member, clearance)?,
-        Step::BeginLook { member, clearance } => {
-            work::begin_look(scenario, &mut world, member, clearance)?;
+        Step::Work { member, clearance } => {
+            work::go_on(scenario, &mut world, member, clearance, false)?;
         }
-        Step::Continue { member, clearance } => {
-            work::go_on(scenario, &mut world, member, clearance)?;
+        Step::FailCall { member, clearance } => {
+            world.failed_calls += 1;
+            work::go_on(scenario, &mut world, member, clearance, true)?;
         }
     }
     Some(world)
@@ -150,17 +146,8 @@ fn is_possible(scenario: &Scenario, world: &World, step: Step) -> bool {
                 && process(member).member.name().is_some()
                 && behind(member, clearance)
         }
-        Step::BeginAck { member, clearance } => {
-            work::is_free_for(world, member, clearance)
-                && process(member).acked_as[clearance].as_deref() != process(member).member.name()
-        }
-        Step::BeginLook { member, clearance } => work::is_free_for(world, member, clearance),
-        Step::Continue { member, clearance } => process(member).work[clearance] != Work::Idle,
-        Step::Expire { member, clearance } => {
-            process(member).reaches_the_api()
-                && !behind(member, clearance)
-                && stage(clearance) == Stage::Safe
-        }
+        Step::Work { member, clearance } => process(member).work[clearance].is_some(),
+        Step::FailCall { .. } => world.failed_calls < scenario.failed_calls,
     }
 }
 
@@ -239,15 +226,26 @@ fn join(scenario: &Scenario, world: &mut World, member: usize) {
     };
     if scenario.without != Some(Safeguard::ListingAfterJoining) {
         for clearance in 0..world.clearances.len() {
-            deliver(world, member, clearance, world.clearances[clearance].versions.len());
+            deliver(scenario, world, member, clearance, world.clearances[clearance].versions.len());
         }
     }
     world.process(member).member.clearances_loaded(&lease);
 }
 
-fn deliver(world: &mut World, member: usize, clearance: usize, versions: usize) {
+fn deliver(
+    scenario: &Scenario,
+    world: &mut World,
+    member: usize,
+    clearance: usize,
+    versions: usize,
+) {
     let stands = world.clearances[clearance].versions[versions - 1].stage.stands();
+    let is_news = stands && world.processes[member].seen[clearance] == 0;
+    let work = is_news.then(|| work::begin(scenario, world, clearance, versions - 1));
     let (process, uid) = (world.process(member), clearance.to_string());
+    if work.is_some() {
+        process.work[clearance] = work;
+    }
     process.seen[clearance] = versions;
     if stands {
         process.member.close(NODE, &uid, Closure { clearance: String::new(), full: true });

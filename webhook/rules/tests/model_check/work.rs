@@ -1,124 +1,144 @@
-//! A member's work on one clearance, an API call at a time.
+//! A member's work on one clearance. The server's step function chooses each action, and the model
+//! performs it.
+
+use std::time::Duration;
 
 use lastcall_rules::WorkloadRule;
-use lastcall_rules::schedule::{Look, Schedule, Situation};
-use lastcall_rules::verdict::{Ack, Finding, Question, Quorum, Shortfall, Tally};
+use lastcall_rules::life::{Action, Conclusion, Event, Life, Stage as Stored, Surroundings, Terms};
+use lastcall_rules::verdict::{Finding, InFlight, Question, Tally};
 
-use crate::steps::only_if;
-use crate::world::{NODE, Safeguard, Scenario, Stage, Work, World, seconds};
+use crate::world::{Health, NODE, Safeguard, Scenario, Stage, Work, World, node, seconds};
 
-/// Whether the member has seen the clearance pending, and has nothing under way for it.
-pub fn is_free_for(world: &World, member: usize, clearance: usize) -> bool {
-    let process = &world.processes[member];
-    let seen = process.seen[clearance].checked_sub(1);
-    process.reaches_the_api()
-        && process.work[clearance] == Work::Idle
-        && seen
-            .is_some_and(|seen| world.clearances[clearance].versions[seen].stage == Stage::Pending)
-}
-
-pub fn begin_ack(world: &mut World, member: usize, clearance: usize) -> Option<()> {
-    let now = world.now().moment;
-    let process = world.process(member);
-    let (name, entries) = process.member.begin_ack(NODE, now)?;
-    process.acked_as[clearance] = Some(name.clone());
-    process.work[clearance] = Work::Settling { name, entries };
-    Some(())
-}
-
-/// A member may look at any time here, which covers every schedule that the server could follow.
-pub fn begin_look(
-    scenario: &Scenario,
-    world: &mut World,
-    member: usize,
-    clearance: usize,
-) -> Option<()> {
-    let process = &world.processes[member];
-    let version = process.seen[clearance] - 1;
-    let leases: Vec<String> = if scenario.without == Some(Safeguard::WaitingForEveryMember) {
-        process.lease.iter().cloned().collect()
-    } else {
-        world.leases.keys().cloned().collect()
+/// Every clearance gets its last look, and its TTL runs out, at the last tick.
+pub fn begin(scenario: &Scenario, world: &World, clearance: usize, version: usize) -> Work {
+    let terms = Terms {
+        node: NODE.into(),
+        question: Question::default(),
+        timeout: seconds(scenario.ticks) + Duration::from_millis(300),
+        ttl: seconds(scenario.ticks),
+        crowded_out: false,
     };
-    let acks = &world.clearances[clearance].versions[version].acks;
-    match process.member.quorum(acks, &leases, world.now().moment) {
-        Ok(quorum) => world.process(member).work[clearance] = Work::Looking { version, quorum },
-        // A delay in such a look could only put off a refusal, so it is one step.
-        Err(shortfall) => {
-            let stage = look(scenario, world, clearance, version, Err(shortfall))?;
-            world.clearances[clearance].set_stage_over(version, stage)?;
-        }
-    }
-    Some(())
+    let life = Life::new(terms, world.clearances[clearance].stored(version));
+    Work { life, action: Action::Wait(Duration::ZERO) }
 }
 
+/// Performs the action that is due, or lets it fail.
 pub fn go_on(
     scenario: &Scenario,
     world: &mut World,
     member: usize,
     clearance: usize,
+    fails: bool,
 ) -> Option<()> {
-    let connected = only_if(world.processes[member].reaches_the_api());
-    let next = match world.processes[member].work[clearance].clone() {
-        Work::Idle => return None,
-        Work::Settling { name, entries } => {
-            connected?;
-            let rule = WorkloadRule::default();
-            let mut ack = Ack { member: name, rule: rule.fingerprint(), ..Ack::default() };
-            for entry in entries {
-                let pod = world.read_pod(scenario, entry.pod.name.parse().unwrap());
-                if !entry.is_settled(pod.as_ref(), rule, world.now().wall) {
-                    ack.in_flight.push(entry.pod);
-                }
+    let Work { mut life, action } = world.process(member).work[clearance].take()?;
+    // A write that was sent may arrive after its sender has crashed.
+    let was_sent = matches!(action, Action::WriteAck(_) | Action::WriteVerdict(_));
+    if !(was_sent || world.processes[member].reaches_the_api()) || (fails && is_local(&action)) {
+        return None;
+    }
+    let mut event = if fails {
+        Event::Failed(String::new())
+    } else {
+        perform(scenario, world, member, clearance, &life, action)
+    };
+    if world.processes[member].health == Health::Gone {
+        return Some(());
+    }
+    let action = loop {
+        match step(scenario, world, member, clearance, &mut life, event) {
+            Action::Stop => return Some(()),
+            // Neither depends on when it is performed, so taking a step for it would show nothing.
+            Action::ReadNode => event = Event::Node(Some(node())),
+            Action::Settle(entries) if entries.is_empty() => {
+                event = Event::Settled(InFlight::default());
             }
-            Work::WritingAck(ack)
-        }
-        Work::Looking { version, quorum } => {
-            connected?;
-            Work::WritingVerdict {
-                version,
-                stage: look(scenario, world, clearance, version, Ok(quorum))?,
-            }
-        }
-        // A write that was sent may arrive after its sender has crashed.
-        Work::WritingAck(ack) => {
-            world.clearances[clearance].add_ack(ack);
-            Work::Idle
-        }
-        Work::WritingVerdict { version, stage } => {
-            world.clearances[clearance].set_stage_over(version, stage);
-            Work::Idle
+            Action::Wait(_) | Action::BackOff(_) => break Action::Wait(Duration::ZERO),
+            action => break action,
         }
     };
-    world.process(member).work[clearance] = next;
+    world.process(member).work[clearance] = Some(Work { life, action });
     Some(())
 }
 
-/// What the member would write, if anything. Every clearance times out at the last tick.
-fn look(
+fn is_local(action: &Action) -> bool {
+    matches!(action, Action::Wait(_) | Action::BackOff(_) | Action::Stop)
+}
+
+fn step(
     scenario: &Scenario,
-    world: &World,
+    world: &mut World,
+    member: usize,
     clearance: usize,
-    version: usize,
-    quorum: Result<Quorum, Shortfall>,
-) -> Option<Stage> {
-    let (question, mut tally) = (Question::default(), Tally::default());
-    let pods = (0..world.pods.len()).filter_map(|pod| world.read_pod(scenario, pod));
-    for pod in pods.filter(|pod| pod.spec.node_name == NODE) {
-        question.count(&mut tally, &pod, WorkloadRule::default(), world.now().wall);
+    life: &mut Life,
+    event: Event,
+) -> Action {
+    let process = &world.processes[member];
+    let watched = world.clearances[clearance].stored(process.seen[clearance] - 1);
+    let peers = mislead(scenario, world, member, process.peers.names());
+    let (age, now) = (seconds(world.tick), world.now().moment);
+    let watched = Some(&watched).filter(|watched| watched.stage != Stored::Ended);
+    let member = &mut world.process(member).member;
+    life.step(event, &mut Surroundings { member, peers: &peers, watched, age, now })
+}
+
+fn mislead(scenario: &Scenario, world: &World, member: usize, leases: Vec<String>) -> Vec<String> {
+    if scenario.without == Some(Safeguard::WaitingForEveryMember) {
+        return world.processes[member].lease.iter().cloned().collect();
     }
-    let acks = &world.clearances[clearance].versions[version].acks;
-    let due = Schedule::default().next(&Situation {
-        age: seconds(world.tick),
-        timeout: seconds(scenario.ticks),
-        me: None,
-        acks,
-        quorum_likely: quorum.is_ok(),
-        looks_moot: false,
-    });
-    match question.conclude(tally, acks, quorum) {
-        Finding::Safe => Some(Stage::Safe),
-        Finding::Blocked { .. } => Some(Stage::Aborted),
-        Finding::Moot(_) | Finding::Unproven(_) => (due == Some(Look::Last)).then_some(Stage::Over),
+    leases
+}
+
+fn perform(
+    scenario: &Scenario,
+    world: &mut World,
+    member: usize,
+    clearance: usize,
+    life: &Life,
+    action: Action,
+) -> Event {
+    let (rule, wall) = (WorkloadRule::default(), world.now().wall);
+    let version = life.latest().version.parse().unwrap();
+    match action {
+        Action::Wait(_) | Action::BackOff(_) | Action::Stop => return Event::Woke,
+        Action::Settle(entries) => {
+            let mut in_flight = InFlight::default();
+            for entry in entries {
+                let pod = world.read_pod(scenario, entry.pod.name.parse().unwrap());
+                life.terms().question.settle(&mut in_flight, entry, pod.as_ref(), rule, wall);
+            }
+            return Event::Settled(in_flight);
+        }
+        Action::ListLeases => {
+            let leases = world.leases.keys().cloned().collect();
+            return Event::Leases(mislead(scenario, world, member, leases));
+        }
+        Action::ReadNode => return Event::Node(Some(node())),
+        Action::ListPods => {
+            let mut tally = Tally::default();
+            let pods = (0..world.pods.len()).filter_map(|pod| world.read_pod(scenario, pod));
+            for pod in pods.filter(|pod| pod.spec.node_name == NODE) {
+                life.terms().question.count(&mut tally, &pod, rule, wall);
+            }
+            return Event::Pods(tally);
+        }
+        Action::WriteAck(ack) => world.clearances[clearance].add_ack(ack),
+        Action::WriteVerdict(_) | Action::WriteEnd => {
+            if world.clearances[clearance].set_stage_over(version, stage_after(&action)).is_none() {
+                return Event::Conflict;
+            }
+        }
+        Action::ReadClearance => {}
+    }
+    let clearance = &world.clearances[clearance];
+    Event::Stored(clearance.stored(clearance.versions.len() - 1))
+}
+
+fn stage_after(write: &Action) -> Stage {
+    match write {
+        Action::WriteVerdict(Conclusion::Found { finding: Finding::Safe, .. }) => Stage::Safe,
+        Action::WriteVerdict(Conclusion::Found { finding: Finding::Blocked { .. }, .. }) => {
+            Stage::Aborted
+        }
+        _ => Stage::Over,
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_rules::ledger::Entry;
+use lastcall_rules::life::{self, Action, Life, Stored};
 use lastcall_rules::peers::{Peer, Peers};
 use lastcall_rules::pod::Marks;
-use lastcall_rules::verdict::{Ack, Quorum};
+use lastcall_rules::verdict::Ack;
 use lastcall_rules::{Member, Node, Now, Pod, Settings, TaintKeys, WorkloadRule, placement};
 
 pub const NODE: &str = "n";
@@ -31,6 +31,8 @@ pub struct Scenario {
     pub clearances: usize,
     /// How many crashes, pauses and leaves may happen.
     pub faults: u8,
+    /// How many of the calls for a clearance may fail.
+    pub failed_calls: u8,
     pub ticks: u8,
     /// If not, placements bypass lastcall until its webhook is registered.
     pub installed: bool,
@@ -95,14 +97,11 @@ pub enum Health {
     Gone,
 }
 
-/// A member's work on one clearance. Anything may happen between two of these.
+/// A member's work on one clearance, and its next action. Anything may happen before that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Work {
-    Idle,
-    Settling { name: String, entries: Vec<Entry> },
-    WritingAck(Ack),
-    Looking { version: usize, quorum: Quorum },
-    WritingVerdict { version: usize, stage: Stage },
+pub struct Work {
+    pub life: Life,
+    pub action: Action,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -114,15 +113,14 @@ pub struct Process {
     pub joins: u8,
     /// For each clearance, how many of its versions the watch has delivered.
     pub seen: Vec<usize>,
-    pub work: Vec<Work>,
-    /// For each clearance, the name under which it has acknowledged.
-    pub acked_as: Vec<Option<String>>,
+    pub work: Vec<Option<Work>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct World {
     pub tick: u8,
     pub faults: u8,
+    pub failed_calls: u8,
     pub installed: bool,
     pub pods: Vec<Fate>,
     pub clearances: Vec<Clearance>,
@@ -137,6 +135,7 @@ impl World {
         let mut world = Self {
             tick: 0,
             faults: 0,
+            failed_calls: 0,
             installed: scenario.installed,
             pods: vec![Fate::NotSent; scenario.pods.len()],
             clearances: Vec::new(),
@@ -230,7 +229,6 @@ impl Clearance {
         if self.latest().stage == Stage::Pending {
             let mut version = self.latest().clone();
             version.acks.push(ack);
-            version.acks.sort();
             self.versions.push(version);
         }
     }
@@ -238,6 +236,16 @@ impl Clearance {
     /// A write with `version` as its precondition.
     pub fn set_stage_over(&mut self, version: usize, stage: Stage) -> Option<()> {
         (version + 1 == self.versions.len()).then(|| self.set_stage(stage))
+    }
+
+    pub fn stored(&self, version: usize) -> Stored {
+        let Version { stage, acks } = self.versions[version].clone();
+        let stage = match stage {
+            Stage::Pending => life::Stage::Pending,
+            Stage::Safe => life::Stage::Safe,
+            Stage::Aborted | Stage::Over => life::Stage::Ended,
+        };
+        Stored { version: version.to_string().into(), stage, acks, edited: false, node_uid: None }
     }
 
     pub fn latest(&self) -> &Version {
@@ -261,7 +269,7 @@ impl Process {
             ledger_capacity: 1,
             enforces_unlabelled: true,
         }));
-        member.nodes.apply(NODE, Node { cordoned: true, ..Node::default() }, Duration::ZERO);
+        member.nodes.apply(NODE, node(), Duration::ZERO);
         member.nodes_loaded();
         Self {
             member,
@@ -270,14 +278,17 @@ impl Process {
             lease: None,
             joins: 0,
             seen: vec![0; scenario.clearances],
-            work: vec![Work::Idle; scenario.clearances],
-            acked_as: vec![None; scenario.clearances],
+            work: vec![None; scenario.clearances],
         }
     }
 
     pub fn reaches_the_api(&self) -> bool {
         matches!(self.health, Health::Running | Health::Leaving)
     }
+}
+
+pub fn node() -> Node {
+    Node { cordoned: true, ..Node::default() }
 }
 
 fn pod(index: usize, bound: bool) -> Pod {

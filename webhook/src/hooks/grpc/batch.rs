@@ -13,9 +13,9 @@ use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 
 use super::deletion::{Deletion, Instance};
-use crate::app::App;
 use crate::cluster::api::describe;
-use crate::cluster::nodes::{self, Identity};
+use crate::cluster::nodes::Identity;
+use crate::hooks::Desk;
 
 /// Of all deletions together, while they wait for their verdicts.
 pub const MAX_CLEARANCES: usize = 256;
@@ -24,7 +24,7 @@ const MAX_REASON_BYTES: usize = 2 << 10;
 
 /// Dropping it, as when the caller hangs up, releases its clearances.
 pub struct Batch<'a> {
-    app: &'a App,
+    desk: &'a Desk,
     places: &'a Semaphore,
     deletion: &'a Deletion,
     cutoff: Instant,
@@ -33,18 +33,18 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     pub fn new(
-        app: &'a App,
+        desk: &'a Desk,
         places: &'a Semaphore,
         deletion: &'a Deletion,
         cutoff: Instant,
     ) -> Self {
-        Self { app, places, deletion, cutoff, safe: Vec::new() }
+        Self { desk, places, deletion, cutoff, safe: Vec::new() }
     }
 
     /// Succeeds if every node that has one of the names or provider IDs is `Safe`. Where the two
     /// lead to different nodes, all of them must be, as the provider may go by either.
     pub async fn clear(&mut self) -> Result<(), Status> {
-        let shutdown = &self.app.shutdown;
+        let shutdown = &self.desk.shutdown;
         tokio::select! {
             cleared = self.find_and_clear() => cleared,
             () = shutdown.closing() => Err(Status::unavailable("this replica is leaving")),
@@ -68,7 +68,7 @@ impl<'a> Batch<'a> {
         let is_meant = |name: &str, id: &str| names.contains(name) || ids.contains(id);
 
         // The cache will do while it knows each instance and the verdicts bear it out.
-        let cached = nodes::cached(self.app, is_meant);
+        let cached = self.desk.nodes.cached(is_meant);
         if instances.iter().all(|instance| cached.iter().any(|node| is_same(instance, node))) {
             let obstacles = self.ask(cached).await?;
             let is_gone = |outcome: &Outcome| outcome.verdict == Verdict::Gone;
@@ -78,7 +78,7 @@ impl<'a> Batch<'a> {
         }
 
         let unlisted = |why: &str| Status::unavailable(format!("cannot list the nodes: {why}"));
-        let mut listed = timeout_at(self.cutoff, nodes::listed(self.app, is_meant))
+        let mut listed = timeout_at(self.cutoff, self.desk.nodes.listed(is_meant))
             .await
             .map_err(|_| unlisted("it took too long; raise the autoscaler's grpc_timeout"))?
             .map_err(|error| unlisted(&error.to_string()))?;
@@ -94,10 +94,10 @@ impl<'a> Batch<'a> {
                 "at most {MAX_CLEARANCES} nodes are cleared at once"
             ))
         })?;
-        let (app, cutoff) = (self.app, self.cutoff);
+        let (desk, cutoff) = (self.desk, self.cutoff);
         let requester = format!("externalgrpc, node group {}", self.deletion.group());
         let mut pending: FuturesUnordered<_> =
-            nodes.into_iter().map(|node| verdict(app, node, &requester, cutoff)).collect();
+            nodes.into_iter().map(|node| verdict(desk, node, &requester, cutoff)).collect();
         let mut obstacles = Vec::new();
         while let Some(outcome) = pending.next().await {
             if outcome.verdict == Verdict::Safe { &mut self.safe } else { &mut obstacles }
@@ -109,7 +109,7 @@ impl<'a> Batch<'a> {
     fn start_releasing(&mut self) -> Vec<JoinHandle<()>> {
         let names = self.keep().into_iter();
         let releases = names.map(|clearance| {
-            let client = self.app.cluster.hook_client.clone();
+            let client = self.desk.client.clone();
             tokio::spawn(async move {
                 if let Err(error) = client.release(&clearance).await {
                     let error = describe(error);
@@ -141,14 +141,14 @@ fn is_same(instance: &Instance, node: &Identity) -> bool {
     agrees(&instance.name, &node.name) && agrees(&instance.provider_id, &node.provider_id)
 }
 
-async fn verdict(app: &App, node: Identity, requester: &str, cutoff: Instant) -> Outcome {
+async fn verdict(desk: &Desk, node: Identity, requester: &str, cutoff: Instant) -> Outcome {
     let mut spec = NodeClearanceSpec::new(&node.name);
     // Rounded down, so that the members give their reason before the cutoff.
     let seconds = cutoff.duration_since(Instant::now()).as_secs();
     spec.timeout_seconds = i32::try_from(seconds).unwrap_or(1).max(1);
     spec.node_uid = Some(node.uid);
     spec.requester = Some(requester.to_owned());
-    let (reason, why) = match timeout_at(cutoff, app.cluster.hook_client.clear(spec)).await {
+    let (reason, why) = match timeout_at(cutoff, desk.client.clear(spec)).await {
         Ok(Ok(outcome)) => return outcome,
         Ok(Err(error)) => (Reason::ApiFailed, describe(error)),
         Err(_) => (Reason::NoAnswer, "no verdict in time; raise grpc_timeout".to_owned()),

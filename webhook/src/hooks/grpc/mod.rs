@@ -28,9 +28,9 @@ use self::call::Kind;
 use self::credentials::Credentials;
 use self::messages::Messages;
 pub use self::options::Options;
-use crate::app::App;
 use crate::cluster::api::describe;
-use crate::http::{Cause, Listener, Refusal, Stranger};
+use crate::hooks::Desk;
+use crate::http::{Cause, Listener, Refusal, RefusalCounter, Stranger};
 
 const MAX_CALLS: usize = 256;
 const LONGEST_CLEARING: Duration = Duration::from_secs(60);
@@ -53,10 +53,10 @@ impl Proxy {
     }
 
     /// Returns once the server has closed and the last call is answered.
-    pub async fn serve(self, app: Arc<App>) {
-        let (shutdown, refusals) = (app.shutdown.clone(), app.audit.metrics.refusals.clone());
+    pub async fn serve(self, desk: Desk, refusals: RefusalCounter) {
+        let shutdown = desk.shutdown.clone();
         let routes = Router::new().fallback(answer).with_state(Arc::new(Relay {
-            app,
+            desk,
             provider: self.credentials.provider(),
             calls: Arc::new(Semaphore::new(MAX_CALLS)),
             message_bytes: Arc::new(Semaphore::new(messages::BUDGET)),
@@ -70,7 +70,7 @@ impl Proxy {
 }
 
 struct Relay {
-    app: Arc<App>,
+    desk: Desk,
     provider: watch::Receiver<Channel>,
     calls: Arc<Semaphore>,
     message_bytes: Arc<Semaphore>,
@@ -154,7 +154,7 @@ impl Relay {
         })??;
         let deletion = deletion::decode(&message)?;
 
-        let mut batch = Batch::new(&self.app, &self.clearances, &deletion, started + clearing);
+        let mut batch = Batch::new(&self.desk, &self.clearances, &deletion, started + clearing);
         if let Err(status) = batch.clear().await {
             let (group, reason) = (deletion.group(), status.message());
             tracing::info!(group, reason, "refused a deletion");

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Parser, ValueEnum, value_parser};
-use kube::core::{Selector, SelectorExt};
+use kube::core::Selector;
 use lastcall_rules::history::Retention;
 use lastcall_rules::{Settings, TaintKeys, WorkloadRule, text};
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::selector;
+use super::selector;
+use crate::cluster::nodes::NodeScope;
 
 /// Keeps Kubernetes scale-downs from killing pods.
 ///
@@ -127,23 +128,27 @@ pub enum LogFormat {
 pub struct KeyList(Vec<String>);
 
 impl Flags {
-    pub fn enforces(&self, node_labels: &std::collections::BTreeMap<String, String>) -> bool {
-        self.mode == Mode::Enforce && self.enforce_on.matches(node_labels)
-    }
-
-    pub fn settings(&self) -> Settings {
-        Settings {
-            workload: WorkloadRule { priority_cutoff: self.priority_cutoff },
+    pub fn node_scope(&self) -> NodeScope {
+        NodeScope {
+            enforced: (self.mode == Mode::Enforce).then(|| self.enforce_on.clone()),
             taints: TaintKeys {
                 terminating: self.terminating_taints.0.clone(),
                 draining: self.draining_taints.0.clone(),
                 involuntary: self.involuntary_taints.0.clone(),
             },
+        }
+    }
+
+    pub fn settings(&self) -> Settings {
+        let scope = self.node_scope();
+        Settings {
+            enforces_unlabelled: scope.enforces(&std::collections::BTreeMap::new()),
+            workload: WorkloadRule { priority_cutoff: self.priority_cutoff },
+            taints: scope.taints,
             commit_bound: self.commit_bound,
             lease_duration: self.lease_duration,
             max_taint_age: self.max_taint_age,
             ledger_capacity: self.ledger_capacity as usize,
-            enforces_unlabelled: self.enforces(&std::collections::BTreeMap::new()),
         }
     }
 

@@ -1,6 +1,10 @@
 //! Starting the server's tasks, and leaving in the order that keeps the guarantee.
 
-use std::convert::Infallible;
+mod flags;
+mod lanes;
+mod selector;
+mod wiring;
+
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,18 +15,19 @@ use clap::Parser;
 use futures::future::join_all;
 use lastcall_certs::Certificates;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::app::App;
-use crate::flags::{Flags, LogFormat};
-use crate::http::{self, ClientAuth, Listener, Shutdown};
-use crate::{admission, audit, clearance, cluster, hooks, probes};
+use self::flags::{Flags, LogFormat};
+use self::wiring::Wiring;
+use crate::health;
+use crate::hooks;
+use crate::http::{ClientAuth, Listener, Shutdown};
 
+const USER_AGENT: &str = concat!("lastcall/", env!("CARGO_PKG_VERSION"));
 /// One thread serves tens of thousands of reviews a second; more would only cost memory.
 const THREADS: usize = 2;
 /// The webhooks' timeout. Nobody waits longer than this for an admission.
@@ -70,27 +75,20 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let metrics = listen(&flags, flags.metrics_port, "--metrics-port")?;
     let proxy = hooks::grpc::Proxy::new(&flags.grpc, |port| listen(&flags, port, "--grpc-port"))?;
 
-    let client = connect().await?;
-    let app = Arc::new(App::new(flags, &client, certificates));
-    info!(version = env!("CARGO_PKG_VERSION"), mode = ?app.flags.mode, "starting");
+    let wiring = Wiring::new(&flags, connect().await?);
+    let Wiring { member, membership, audit, shutdown, supervisor, .. } = &wiring;
+    info!(version = env!("CARGO_PKG_VERSION"), mode = ?flags.mode, "starting");
 
-    let refusals = app.audit.metrics.refusals.clone();
-    let routes = admission::routes(Arc::clone(&app))
-        .merge(hooks::callback::routes(Arc::clone(&app)))
-        .fallback(http::no_such_route);
-    let serving = tokio::spawn(https.serve(routes, app.shutdown.clone(), refusals.clone()));
-    let proxying = proxy.map(|proxy| tokio::spawn(proxy.serve(Arc::clone(&app))));
-    tokio::spawn(metrics.serve(probes::routes(Arc::clone(&app)), Shutdown::default(), refusals));
-
-    let mut tasks: JoinSet<Infallible> = JoinSet::new();
-    tasks.spawn(app.certificates.clone().run(client));
-    tasks.spawn(cluster::nodes::follow(Arc::clone(&app)));
-    tasks.spawn(cluster::peers::follow(Arc::clone(&app)));
-    tasks.spawn(cluster::canary::run(Arc::clone(&app)));
-    tasks.spawn(clearance::follow(Arc::clone(&app)));
-    tasks.spawn(clearance::history::prune(Arc::clone(&app)));
-    tasks.spawn(audit::events::write_queued(Arc::clone(&app)));
-    tasks.spawn(audit::stuck::report(Arc::clone(&app)));
+    let health = Arc::new(wiring.health(certificates.clone()));
+    let refusals = &audit.metrics.refusals;
+    let serving = https.serve(wiring.routes(), shutdown.clone(), refusals.clone());
+    let serving = supervisor.spawn("the HTTPS listener", serving);
+    let proxying = proxy.map(|proxy| {
+        supervisor.spawn("the gRPC proxy", proxy.serve(wiring.desk(), refusals.clone()))
+    });
+    let probes = health::routes(Arc::clone(&health));
+    supervisor.spawn("the probes", metrics.serve(probes, Shutdown::default(), refusals.clone()));
+    wiring.start_tasks(certificates);
 
     let until_left = async {
         tokio::select! {
@@ -98,20 +96,27 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
             _ = interrupt.recv() => {}
         }
         info!("leaving: draining, then waiting for the ledger to empty");
-        app.shutdown.drain();
-        sleep(app.flags.drain_delay).await;
-        app.shutdown.close();
+        shutdown.drain();
+        sleep(flags.drain_delay).await;
+        shutdown.close();
         let _ = timeout(LAST_ANSWERS, join_all(proxying.into_iter().chain([serving]))).await;
-        app.with_member(|member, _| member.stop_admitting());
-        while !app.with_member(|member, now| member.ledger.is_empty(now.moment)) {
+        member.with(|member, _| member.stop_admitting());
+        while !member.with(|member, now| member.ledger.is_empty(now.moment)) {
             sleep(Duration::from_millis(100)).await;
         }
     };
+    let death = async {
+        let task = supervisor.death().await;
+        shutdown.drain();
+        sleep(flags.drain_delay).await;
+        task
+    };
     tokio::select! {
-        () = cluster::membership::hold_lease(&app, until_left) => {}
-        Some(Err(error)) = tasks.join_next() => bail!("a background task stopped: {error}"),
+        () = membership.hold(|| health.describe(), until_left) => {}
+        // The Lease stays, as after a crash, so peers wait out what this replica admitted.
+        task = death => bail!("a background task died: {task}"),
     }
-    let _ = timeout(LAST_EVENTS, app.audit.events.flushed()).await;
+    let _ = timeout(LAST_EVENTS, audit.events.flushed()).await;
     info!("left");
     Ok(())
 }
@@ -129,6 +134,6 @@ async fn connect() -> anyhow::Result<kube::Client> {
     )?;
     // Each caller has its own deadline and knows whether a retry is right.
     config.default_retry = false;
-    config.headers.push((::http::header::USER_AGENT, cluster::USER_AGENT));
+    config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(USER_AGENT)));
     Ok(kube::Client::try_from(config)?)
 }

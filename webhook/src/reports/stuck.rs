@@ -8,17 +8,17 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::queue::{About, Event, EventReason, Once};
-use crate::app::App;
+use crate::audit::{About, Audit, Event, EventReason, Once};
+use crate::cluster::SharedMember;
 
-pub async fn report(app: Arc<App>) -> Infallible {
-    let max_age = app.settings.max_taint_age;
+pub async fn report(member: SharedMember, audit: Arc<Audit>) -> Infallible {
+    let max_age = member.settings.max_taint_age;
     let interval = (max_age / 10).min(Duration::from_secs(10));
     let max_age = humantime::format_duration(max_age);
     let mut reported = HashMap::new();
     loop {
         sleep(interval).await;
-        let stuck: HashMap<String, (String, String)> = app.with_member(|member, now| {
+        let stuck: HashMap<String, (String, String)> = member.with(|member, now| {
             let stuck = member.nodes.stuck(now.moment).filter_map(|(name, taint)| {
                 let uid = &member.nodes.get(name)?.uid;
                 let identity = format!("stuck {uid} {}={}", taint.key, taint.value);
@@ -35,7 +35,7 @@ pub async fn report(app: Arc<App>) -> Infallible {
             let event = Event::new(EventReason::StuckTaint, About::Node, node, &message);
             let (node, taint) = (node.clone(), taint.clone());
             let report = Box::new(move || warn!(reason = "StuckTaint", node, taint, "{message}"));
-            app.audit.events.push_once(event, Once { identity: identity.clone(), report });
+            audit.events.push_once(event, Once { identity: identity.clone(), report });
         }
         reported = stuck;
     }

@@ -1,18 +1,26 @@
-use clap::Parser;
+use std::fmt::Debug;
+
 use lastcall_rules::TaintKeys;
-use lastcall_rules::placement::Route;
+use lastcall_rules::placement::{Placement, Route};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::review::{NodeContext, Review, Subject};
-use crate::audit::metrics::Gate;
-use crate::flags::Flags;
+use super::placement::is_canary;
+use super::review::{self, Subject};
+use super::taint::NodeUpdate;
+use crate::cluster::nodes::NodeScope;
 use crate::http::{Cause, Refusal};
 
-fn decode(body: &[u8], gate: Gate) -> Result<Review, Refusal> {
-    static FLAGS: std::sync::LazyLock<Flags> =
-        std::sync::LazyLock::new(|| Flags::parse_from(["lastcall", "--namespace=lastcall"]));
-    Review::decode(body, gate, NodeContext(&FLAGS, &TaintKeys::default()))
+fn decode<S: Subject>(body: &[u8]) -> Result<Option<S>, Refusal> {
+    let scope = NodeScope { enforced: None, taints: TaintKeys::default() };
+    review::decode(body, &scope).map(|review| review.subject)
+}
+
+/// Decodes as one of the gates does, and shows the result.
+type Decoder = fn(&[u8]) -> Result<String, Refusal>;
+
+fn shown<S: Subject + Debug>(body: &[u8]) -> Result<String, Refusal> {
+    decode::<S>(body).map(|subject| format!("{subject:?}"))
 }
 
 fn review(resource: &str, subresource: &str, operation: &str, object: &Value) -> Value {
@@ -56,8 +64,8 @@ fn node_update() -> Value {
     )
 }
 
-fn subject(review: &Value, gate: Gate) -> Subject {
-    decode(review.to_string().as_bytes(), gate).unwrap().subject
+fn subject<S: Subject>(review: &Value) -> Option<S> {
+    decode(review.to_string().as_bytes()).unwrap()
 }
 
 #[test]
@@ -67,9 +75,7 @@ fn each_route_names_the_pod_and_only_the_older_one_loses_its_uid() {
         (binding("bindings", ""), None),
         (create("n"), Some("u1")),
     ] {
-        let Subject::Placement(placement) = subject(&review, Gate::Placement) else {
-            panic!("{review}")
-        };
+        let placement: Placement = subject(&review).unwrap();
         assert_eq!((&*placement.node, placement.pod.to_string()), ("n", "shop/web".to_owned()));
         assert_eq!(placement.pod.uid.as_deref(), uid);
         if let Route::Create { creator, .. } = placement.route {
@@ -82,33 +88,30 @@ fn each_route_names_the_pod_and_only_the_older_one_loses_its_uid() {
 fn a_time_that_cannot_be_read_is_no_way_past_the_gate() {
     let mut odd = binding("pods", "binding");
     odd["request"]["object"]["metadata"]["creationTimestamp"] = "9999-12-31T23:59:59Z".into();
-    assert!(matches!(subject(&odd, Gate::Placement), Subject::Placement(_)));
+    assert!(subject::<Placement>(&odd).is_some());
 }
 
 #[test]
 fn only_a_dry_run_is_a_canary() {
     let mut canary = binding("pods", "binding");
     canary["request"]["object"]["metadata"]["name"] = "lastcall-canary".into();
-    assert!(matches!(subject(&canary, Gate::Placement), Subject::Placement(_)));
+    assert!(!is_canary(&subject(&canary).unwrap()));
     canary["request"]["dryRun"] = true.into();
-    assert!(matches!(subject(&canary, Gate::Placement), Subject::Canary));
+    assert!(is_canary(&subject(&canary).unwrap()));
 }
 
 #[test]
 fn what_a_gate_does_not_judge_passes() {
-    for (review, gate) in [
-        (create(""), Gate::Placement),
-        (create("n"), Gate::Taint),
-        (node_update(), Gate::Placement),
-    ] {
-        assert!(matches!(subject(&review, gate), Subject::Other), "{review}");
-    }
+    assert!(subject::<Placement>(&create("")).is_none());
+    assert!(subject::<NodeUpdate>(&create("n")).is_none());
+    assert!(subject::<Placement>(&node_update()).is_none());
 }
 
-fn samples() -> impl Strategy<Value = (Value, Gate)> {
+fn samples() -> impl Strategy<Value = (Value, Decoder)> {
     let placements = [binding("pods", "binding"), binding("bindings", ""), create("n")];
-    let samples = placements.into_iter().map(|review| (review, Gate::Placement));
-    prop::sample::select(samples.chain([(node_update(), Gate::Taint)]).collect::<Vec<_>>())
+    let samples = placements.into_iter().map(|review| (review, shown::<Placement> as Decoder));
+    let node_update = (node_update(), shown::<NodeUpdate> as Decoder);
+    prop::sample::select(samples.chain([node_update]).collect::<Vec<_>>())
 }
 
 /// Adds the field to every object that is a struct in the API. Labels are a map of strings.
@@ -128,29 +131,29 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn fields_of_a_newer_kubernetes_change_nothing((review, gate) in samples(), text: String, depth in 0..200) {
+    fn fields_of_a_newer_kubernetes_change_nothing((review, decode) in samples(), text: String, depth in 0..200) {
         let mut newer = review.clone();
         add_everywhere(&mut newer, &(0..depth).fold(json!(text), |inner, _| json!([inner])));
-        prop_assert_eq!(format!("{:?}", subject(&newer, gate)), format!("{:?}", subject(&review, gate)));
+        prop_assert_eq!(decode(newer.to_string().as_bytes()).unwrap(), decode(review.to_string().as_bytes()).unwrap());
     }
 
     #[test]
-    fn a_review_that_is_cut_short_is_refused((review, gate) in samples(), cut: prop::sample::Index) {
+    fn a_review_that_is_cut_short_is_refused((review, decode) in samples(), cut: prop::sample::Index) {
         let body = review.to_string().into_bytes();
-        let refusal = decode(&body[..cut.index(body.len())], gate).unwrap_err();
+        let refusal = decode(&body[..cut.index(body.len())]).unwrap_err();
         prop_assert_eq!(refusal.cause, Cause::Malformed);
     }
 
     #[test]
     fn a_damaged_review_is_decoded_or_refused_in_plain_words(
-        (review, gate) in samples(),
+        (review, decode) in samples(),
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
         let mut body = review.to_string().into_bytes();
         for (place, byte) in damage {
             *place.get_mut(&mut body) = byte;
         }
-        if let Err(Refusal { message, .. }) = decode(&body, gate) {
+        if let Err(Refusal { message, .. }) = decode(&body) {
             prop_assert!(message.starts_with("not a valid AdmissionReview") && !message.contains(char::is_control));
         }
     }

@@ -9,35 +9,35 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 
-use crate::app::{App, lock};
+use super::{Health, gauges};
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub fn routes(app: Arc<App>) -> Router {
+pub fn routes(health: Arc<Health>) -> Router {
     Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz))
-        .with_state(app)
+        .with_state(health)
 }
 
-async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, OPENMETRICS)], app.audit.metrics.render(&app))
+async fn metrics(State(health): State<Arc<Health>>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, OPENMETRICS)], health.audit.metrics.render(gauges::read(&health)))
 }
 
 /// Fails only when a restart would help. An unreachable API server is no reason to lose the ledger.
-async fn healthz(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
-    let patience = Duration::from_secs(60) + app.settings.lease_duration;
-    let idle = app.with_member(|_, now| now.moment).saturating_sub(*lock(&app.last_lease_attempt));
+async fn healthz(State(health): State<Arc<Health>>) -> (StatusCode, &'static str) {
+    let patience = Duration::from_secs(60) + health.member.settings.lease_duration;
+    let idle = health.membership.since_last_attempt();
     answer((idle > patience).then_some("the task that renews the Lease has stalled\n"))
 }
 
-async fn readyz(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
-    answer(if app.shutdown.is_draining() {
+async fn readyz(State(health): State<Arc<Health>>) -> (StatusCode, &'static str) {
+    answer(if health.shutdown.is_draining() {
         Some("leaving\n")
-    } else if app.certificates.expires_at().is_none() {
+    } else if health.certificates.expires_at().is_none() {
         Some("no serving certificate yet\n")
-    } else if !app.with_member(|member, now| member.may_allow(now.moment)) {
+    } else if !health.member.with(|member, now| member.may_allow(now.moment)) {
         Some("not joined: the Lease is not held, or clearances and nodes are not loaded\n")
     } else {
         None

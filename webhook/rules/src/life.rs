@@ -1,0 +1,360 @@
+//! One member's whole work on one clearance: acknowledging, looking, writing, retrying and ending.
+//! The server performs each [`Action`] and passes back the [`Event`]. So does the model check.
+
+use std::time::Duration;
+
+use crate::ledger::Entry;
+use crate::schedule::{Look, Schedule, Situation};
+use crate::verdict::{Ack, Finding, InFlight, Question, Quorum, Shortfall, Tally};
+use crate::{Member, Moment, Node};
+
+/// How often a pending clearance is reconsidered when nothing has changed.
+const TICK: Duration = Duration::from_millis(100);
+const STANDING_TICK: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_millis(250);
+/// Kept back from the timeout, for writing `Unknown`.
+const TIME_TO_WRITE: Duration = Duration::from_millis(100);
+
+/// What the clearance's spec said when the member first saw it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Terms {
+    pub node: Box<str>,
+    pub question: Question,
+    pub timeout: Duration,
+    pub ttl: Duration,
+    /// Too many clearances are pending for this one to be worked on.
+    pub crowded_out: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stage {
+    Pending,
+    Safe,
+    Ended,
+}
+
+/// One stored version of the clearance.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stored {
+    pub version: Box<str>,
+    pub stage: Stage,
+    pub acks: Vec<Ack>,
+    /// Clusters before 1.25 do not keep the spec from being edited.
+    pub edited: bool,
+    /// Of the node that was judged.
+    pub node_uid: Option<String>,
+}
+
+/// What the member knows as it takes a step.
+pub struct Surroundings<'a> {
+    pub member: &'a mut Member,
+    /// The watched Leases, which may be behind. They only say whether a real try is worthwhile.
+    pub peers: &'a [String],
+    /// `None` once the watch has seen the clearance end or go.
+    pub watched: Option<&'a Stored>,
+    /// Since the member first saw the clearance. The caller asked earlier, so no TTL ends early.
+    pub age: Duration,
+    pub now: Moment,
+}
+
+/// What to write as the verdict.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Conclusion {
+    Found { finding: Finding, node_uid: Option<String> },
+    CrowdedOut,
+    Edited,
+    CallFailed(String),
+    ReadTooSlow,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    /// Until there is news of the clearance or its node, but no longer than this.
+    Wait(Duration),
+    /// This long, whatever happens.
+    BackOff(Duration),
+    /// Read the pods of these placements.
+    Settle(Vec<Entry>),
+    /// Append this, whatever the stored version.
+    WriteAck(Ack),
+    ListLeases,
+    ReadNode,
+    ListPods,
+    /// Only over [`Life::latest`].
+    WriteVerdict(Conclusion),
+    /// Likewise.
+    WriteEnd,
+    ReadClearance,
+    Stop,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// The work begins, a wait is over, or an action was given up as [`Life::patience`] says.
+    Woke,
+    Settled(InFlight),
+    Leases(Vec<String>),
+    Node(Option<Node>),
+    Pods(Tally),
+    /// The clearance, as it was just written or read.
+    Stored(Stored),
+    /// Someone else wrote first.
+    Conflict,
+    Failed(String),
+}
+
+/// What the action under way is for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+enum Phase {
+    #[default]
+    Resting,
+    Settling {
+        name: String,
+    },
+    Acknowledging,
+    ListingLeases(Look),
+    ReadingNode(Look, Result<Quorum, Shortfall>),
+    ListingPods(Look, Result<Quorum, Shortfall>, Option<String>),
+    /// With the conclusion to write again should this write fail.
+    Writing(Option<Conclusion>),
+    Recovering(Option<Conclusion>),
+    /// The age is from before the read: a taint could be stored between it and a later reading.
+    ConfirmingMoot(Duration),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Life {
+    terms: Terms,
+    /// From the watch, or from a call of this member's that the watch has not caught up with. It
+    /// stays as it is during a look, so a verdict is written over the acks that it rests on.
+    latest: Stored,
+    phase: Phase,
+    schedule: Schedule,
+    /// Why the last try at a verdict failed, if a call failed.
+    failure: Option<String>,
+    just_failed: bool,
+}
+
+impl Stored {
+    /// Resource versions are opaque, but a clearance only ever moves one way.
+    fn progress(&self) -> (Stage, usize, bool) {
+        (self.stage, self.acks.len(), self.edited)
+    }
+}
+
+impl Life {
+    pub fn new(terms: Terms, latest: Stored) -> Self {
+        let (phase, schedule) = (Phase::Resting, Schedule::default());
+        Self { terms, latest, phase, schedule, failure: None, just_failed: false }
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    pub fn latest(&self) -> &Stored {
+        &self.latest
+    }
+
+    /// How long the action under way may take. Such an action is also given up when someone else
+    /// decides the clearance. `None` means that it must be seen through.
+    pub fn patience(&self, age: Duration) -> Option<Duration> {
+        let writes = matches!(self.phase, Phase::Writing(_) | Phase::Recovering(_));
+        (self.latest.stage == Stage::Pending && !writes)
+            .then(|| self.deadline().saturating_sub(age))
+    }
+
+    pub fn step(&mut self, event: Event, around: &mut Surroundings<'_>) -> Action {
+        let (phase, action) = match (std::mem::take(&mut self.phase), event) {
+            (Phase::Settling { name }, Event::Settled(in_flight)) => (
+                Phase::Acknowledging,
+                Action::WriteAck(around.member.ack(name, in_flight, around.now)),
+            ),
+            (Phase::Acknowledging, Event::Stored(stored)) => {
+                self.latest = stored;
+                self.look_if_due(around)
+            }
+            // A failing ack must not keep this member from looking: `Abort` needs none.
+            (Phase::Settling { .. } | Phase::Acknowledging, Event::Failed(why)) => {
+                self.fail(why);
+                self.look_if_due(around)
+            }
+            (Phase::ListingLeases(look), Event::Leases(leases)) => {
+                match around.member.quorum(&self.latest.acks, &leases, around.now) {
+                    Err(_) if look == Look::Deciding => self.rest(),
+                    quorum => (Phase::ReadingNode(look, quorum), Action::ReadNode),
+                }
+            }
+            (Phase::ReadingNode(look, quorum), Event::Node(node)) => {
+                let node_uid = node.as_ref().map(|node| node.uid.to_string());
+                match self.question().moot(node.as_ref(), around.age) {
+                    Some(moot) => self.write_found(Finding::Moot(moot), node_uid),
+                    None => (Phase::ListingPods(look, quorum, node_uid), Action::ListPods),
+                }
+            }
+            (Phase::ListingPods(look, quorum, node_uid), Event::Pods(tally)) => {
+                match self.terms.question.conclude(tally, &self.latest.acks, quorum) {
+                    finding if look != Look::Last && finding.may_yet_change() => self.rest(),
+                    finding => self.write_found(finding, node_uid),
+                }
+            }
+            (
+                Phase::ListingLeases(_) | Phase::ReadingNode(..) | Phase::ListingPods(..),
+                Event::Failed(why),
+            ) => {
+                self.fail(why);
+                self.schedule = Schedule::default();
+                self.rest()
+            }
+            (Phase::Writing(again), Event::Conflict) => {
+                (Phase::Recovering(again), Action::ReadClearance)
+            }
+            (Phase::Writing(again) | Phase::Recovering(again), Event::Failed(why)) => {
+                self.failure = Some(why);
+                (Phase::Recovering(again), Action::BackOff(RETRY))
+            }
+            (Phase::Writing(again) | Phase::Recovering(again), Event::Stored(stored)) => {
+                self.latest = stored;
+                self.go_on(again, around)
+            }
+            (Phase::Recovering(again), _) => self.go_on(again, around),
+            (Phase::ConfirmingMoot(age), Event::Node(node))
+                if self.question().moot(node.as_ref(), age).is_some() =>
+            {
+                (Phase::Writing(None), Action::WriteEnd)
+            }
+            (Phase::ConfirmingMoot(_), _) => self.stand(around),
+            _ => self.go_on(None, around),
+        };
+        self.phase = phase;
+        action
+    }
+
+    fn go_on(&mut self, unwritten: Option<Conclusion>, around: &mut Surroundings<'_>) -> Next {
+        let Some(watched) = around.watched else { return (Phase::Resting, Action::Stop) };
+        if watched.progress() > self.latest.progress() {
+            self.latest = watched.clone();
+        }
+        match (self.latest.stage, unwritten) {
+            (Stage::Ended, _) => (Phase::Resting, Action::Stop),
+            (Stage::Safe, _) => self.end_if_due(around),
+            (Stage::Pending, Some(conclusion)) => self.write(conclusion),
+            (Stage::Pending, None) => self.pursue(around),
+        }
+    }
+
+    fn pursue(&mut self, around: &mut Surroundings<'_>) -> Next {
+        if self.terms.crowded_out {
+            return self.write(Conclusion::CrowdedOut);
+        }
+        if around.age >= self.deadline() {
+            return self.write(self.give_up(around));
+        }
+        if self.latest.edited {
+            return self.write(Conclusion::Edited);
+        }
+        let me = around.member.name();
+        if self.latest.acks.iter().all(|ack| Some(ack.member.as_str()) != me)
+            && let Some((name, entries)) = around.member.begin_ack(&self.terms.node, around.now)
+        {
+            return (Phase::Settling { name }, Action::Settle(entries));
+        }
+        self.look_if_due(around)
+    }
+
+    fn look_if_due(&mut self, around: &Surroundings<'_>) -> Next {
+        if self.latest.stage != Stage::Pending {
+            return (Phase::Resting, Action::Wait(Duration::ZERO));
+        }
+        let likely = self.likely_quorum(around);
+        let situation = Situation {
+            age: around.age,
+            timeout: self.terms.timeout,
+            me: around.member.name(),
+            acks: &self.latest.acks,
+            quorum_likely: likely.is_ok(),
+            looks_moot: self.looks_moot(around),
+        };
+        match (self.schedule.next(&situation), likely) {
+            (None, _) => self.rest(),
+            (Some(Look::Early), Err(shortfall)) => {
+                (Phase::ReadingNode(Look::Early, Err(shortfall)), Action::ReadNode)
+            }
+            (Some(look), _) => (Phase::ListingLeases(look), Action::ListLeases),
+        }
+    }
+
+    fn give_up(&self, around: &Surroundings<'_>) -> Conclusion {
+        match (&self.failure, self.likely_quorum(around)) {
+            (Some(why), _) => Conclusion::CallFailed(why.clone()),
+            (None, Err(shortfall)) => {
+                Conclusion::Found { finding: Finding::Unproven(shortfall), node_uid: None }
+            }
+            (None, Ok(())) => Conclusion::ReadTooSlow,
+        }
+    }
+
+    fn write_found(&mut self, finding: Finding, node_uid: Option<String>) -> Next {
+        self.write(Conclusion::Found { finding, node_uid })
+    }
+
+    /// `Safe` is never written again over another version. It has to be shown afresh.
+    fn write(&mut self, conclusion: Conclusion) -> Next {
+        self.schedule = Schedule::default();
+        let again = (!conclusion.is_safe()).then(|| conclusion.clone());
+        (Phase::Writing(again), Action::WriteVerdict(conclusion))
+    }
+
+    fn end_if_due(&self, around: &Surroundings<'_>) -> Next {
+        if around.age >= self.terms.ttl {
+            (Phase::Writing(None), Action::WriteEnd)
+        } else if self.looks_moot(around) {
+            (Phase::ConfirmingMoot(around.age), Action::ReadNode)
+        } else {
+            self.stand(around)
+        }
+    }
+
+    fn stand(&self, around: &Surroundings<'_>) -> Next {
+        (Phase::Resting, Action::Wait(self.terms.ttl.saturating_sub(around.age).min(STANDING_TICK)))
+    }
+
+    fn fail(&mut self, why: String) {
+        (self.failure, self.just_failed) = (Some(why), true);
+    }
+
+    fn rest(&mut self) -> Next {
+        if std::mem::take(&mut self.just_failed) {
+            return (Phase::Resting, Action::BackOff(RETRY));
+        }
+        self.failure = None;
+        (Phase::Resting, Action::Wait(TICK))
+    }
+
+    fn deadline(&self) -> Duration {
+        self.terms.timeout.saturating_sub(TIME_TO_WRITE)
+    }
+
+    /// Once a node has been judged, the question is about that very node.
+    fn question(&self) -> Question {
+        let mut question = self.terms.question.clone();
+        question.node_uid = self.latest.node_uid.clone().or(question.node_uid);
+        question
+    }
+
+    fn looks_moot(&self, around: &Surroundings<'_>) -> bool {
+        self.question().moot(around.member.nodes.get(&self.terms.node), around.age).is_some()
+    }
+
+    fn likely_quorum(&self, around: &Surroundings<'_>) -> Result<(), Shortfall> {
+        around.member.quorum(&self.latest.acks, around.peers, around.now).map(drop)
+    }
+}
+
+type Next = (Phase, Action);
+
+impl Conclusion {
+    pub fn is_safe(&self) -> bool {
+        matches!(self, Self::Found { finding: Finding::Safe, .. })
+    }
+}

@@ -1,0 +1,65 @@
+//! A stored clearance as the rules see it.
+
+use jiff::SignedDuration;
+use kube::ResourceExt;
+use lastcall_api::{BlockingPod, NodeClearance, seconds};
+use lastcall_rules::life::{Stage, Stored, Terms};
+use lastcall_rules::verdict::{Ack, GateQuestion, PodList, Question};
+use lastcall_rules::{PodId, Settings, TaintKind};
+
+pub fn terms(clearance: &NodeClearance, settings: &Settings, crowded_out: bool) -> Terms {
+    let spec = &clearance.spec;
+    let gate = spec.taint_gate.as_ref().map(|gate| GateQuestion {
+        taint_key: gate.taint_key.clone(),
+        taint_value: gate.taint_value.clone(),
+        drains: settings.taints.kind_of_key(&gate.taint_key) == Some(TaintKind::Draining),
+        node_resource_version: gate.node_resource_version.clone(),
+        asked_at: clearance.creation_timestamp().map(|time| time.0).unwrap_or_default(),
+        window: SignedDuration::from_secs(gate.window_seconds.into()),
+        commit_bound: settings.commit_bound,
+    });
+    Terms {
+        node: spec.node_name.as_str().into(),
+        question: Question { node_uid: spec.node_uid.clone(), gate },
+        timeout: seconds(spec.timeout_seconds.min(spec.ttl_seconds)),
+        ttl: seconds(spec.ttl_seconds),
+        crowded_out,
+    }
+}
+
+pub fn stage(clearance: &NodeClearance) -> Stage {
+    match (clearance.stands(), clearance.verdict()) {
+        (false, _) => Stage::Ended,
+        (true, None) => Stage::Pending,
+        (true, Some(_)) => Stage::Safe,
+    }
+}
+
+pub fn stored(clearance: &NodeClearance) -> Stored {
+    Stored {
+        version: clearance.resource_version().unwrap_or_default().into(),
+        stage: stage(clearance),
+        acks: acks(clearance),
+        edited: clearance.metadata.generation > Some(1),
+        node_uid: clearance.status.as_ref().and_then(|status| status.node_uid.clone()),
+    }
+}
+
+fn acks(clearance: &NodeClearance) -> Vec<Ack> {
+    let id = |pod: &BlockingPod| PodId {
+        namespace: pod.namespace.as_str().into(),
+        name: pod.name.as_str().into(),
+        uid: pod.uid.as_deref().map(Into::into),
+    };
+    let acks = clearance.status.iter().flat_map(|status| &status.acks).map(|ack| Ack {
+        member: ack.member.clone(),
+        rule: ack.rule.clone(),
+        warm: ack.warm,
+        in_flight: PodList {
+            named: ack.in_flight.iter().map(id).collect(),
+            count: ack.in_flight.len().max(ack.in_flight_count.try_into().unwrap_or(0)),
+        },
+        in_flight_resists_drain: ack.in_flight_resists_drain,
+    });
+    acks.collect()
+}

@@ -1,0 +1,34 @@
+//! This process's [`Member`], under the one lock that the protocol needs, and its clock.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use jiff::Timestamp;
+use lastcall_rules::{Member, Moment, Now, Settings};
+
+use crate::sync::lock;
+
+#[derive(Clone)]
+pub struct SharedMember {
+    pub settings: Arc<Settings>,
+    member: Arc<Mutex<Member>>,
+    started: Instant,
+}
+
+impl SharedMember {
+    pub fn new(settings: Settings) -> Self {
+        let settings = Arc::new(settings);
+        let member = Arc::new(Mutex::new(Member::new(Arc::clone(&settings))));
+        Self { settings, member, started: Instant::now() }
+    }
+
+    pub fn moment(&self) -> Moment {
+        self.started.elapsed()
+    }
+
+    /// Runs `action` under the lock, with the time at which it got the lock.
+    pub fn with<T>(&self, action: impl FnOnce(&mut Member, Now) -> T) -> T {
+        let mut member = lock(&self.member);
+        action(&mut member, Now { moment: self.moment(), wall: Timestamp::now() })
+    }
+}

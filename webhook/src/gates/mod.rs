@@ -1,0 +1,27 @@
+//! The gates. A review takes one way through: decode, ask the rules, record, answer.
+
+mod answer;
+pub mod placement;
+mod review;
+#[cfg(test)]
+mod review_tests;
+mod route;
+pub mod taint;
+
+use self::answer::{Answer, Reason};
+use self::review::{Review, Subject};
+pub use self::route::Gates;
+
+/// One webhook. [`Gates::with`] gives it its route, bounds, metrics and log lines.
+pub trait Gate: Send + Sync + 'static {
+    /// Its label in metrics and logs.
+    const NAME: &'static str;
+    const PATH: &'static str;
+    type Subject: Subject;
+    type Reason: Reason;
+
+    fn decide(
+        &self,
+        review: &Review<Self::Subject>,
+    ) -> impl Future<Output = Answer<Self::Reason>> + Send;
+}

@@ -1,0 +1,133 @@
+//! The placement gate: makes the live reads that the rules ask for.
+
+mod subject;
+mod words;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lastcall_api::{CANARY_MESSAGE, CANARY_POD};
+use lastcall_rules::PodId;
+use lastcall_rules::placement::{Evidence, Need, Placement, Read, Route, Ruling};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+
+use self::words::{Reason, word};
+use super::{Answer, Gate, Review};
+use crate::audit::Audit;
+use crate::cluster::api::{ApiError, Lane};
+use crate::cluster::nodes::NodeReader;
+use crate::cluster::{SharedMember, pods};
+
+/// For all of a placement's reads together: half the webhook's timeout.
+const READ_DEADLINE: Duration = Duration::from_millis(1500);
+/// Reviews that wait for a read. With more than this, a read counts as failed at once.
+static WAITING: Semaphore = Semaphore::const_new(512);
+
+pub struct PlacementGate {
+    pub member: SharedMember,
+    pub lane: Lane,
+    pub nodes: NodeReader,
+    pub audit: Arc<Audit>,
+}
+
+impl Gate for PlacementGate {
+    const NAME: &'static str = "placement";
+    const PATH: &'static str = "/admit/placement";
+    type Subject = Placement;
+    type Reason = Reason;
+
+    async fn decide(&self, review: &Review<Placement>) -> Answer<Reason> {
+        let placement = &review.subject;
+        if is_canary(placement) {
+            return Answer::new(Reason::Canary, CANARY_MESSAGE);
+        }
+        match self.admit(placement, &Evidence::default()) {
+            Ok(ruling @ Ruling::Allow(_)) => word(&ruling, placement),
+            // Boxed, so that the usual placement does not carry the state of API calls around.
+            first_try => Box::pin(self.investigate(placement, first_try)).await,
+        }
+    }
+}
+
+pub(super) fn is_canary(placement: &Placement) -> bool {
+    let is_binding = matches!(placement.route, Route::Binding(_));
+    placement.dry_run && is_binding && *placement.pod.name == *CANARY_POD
+}
+
+impl PlacementGate {
+    fn admit(&self, placement: &Placement, evidence: &Evidence) -> Result<Ruling, Need> {
+        self.member.with(|member, now| member.admit(placement, evidence, now))
+    }
+
+    async fn investigate(
+        &self,
+        placement: &Placement,
+        mut tried: Result<Ruling, Need>,
+    ) -> Answer<Reason> {
+        let deadline = Instant::now() + READ_DEADLINE;
+        let mut evidence = Evidence::default();
+        let ruling = loop {
+            match tried {
+                Ok(ruling) => break ruling,
+                Err(need) => self.gather(placement, need, &mut evidence, deadline).await,
+            }
+            tried = self.admit(placement, &evidence);
+        };
+        let answer = word(&ruling, placement);
+        if matches!(ruling, Ruling::Deny(_) | Ruling::WouldDeny(_))
+            && !placement.dry_run
+            && let Some(pod) = self.rejected_pod(placement, evidence, deadline).await
+        {
+            let (advisory, now) = (!answer.enforced, self.member.moment());
+            self.audit.rejection(&pod, &placement.node, &answer.message, advisory, now);
+        }
+        answer
+    }
+
+    async fn gather(
+        &self,
+        placement: &Placement,
+        need: Need,
+        evidence: &mut Evidence,
+        deadline: Instant,
+    ) {
+        let pod = |pod| read(pods::read(&self.lane, pod), deadline);
+        match &need {
+            Need::Node => {
+                evidence.node = Some(read(self.nodes.read(&placement.node), deadline).await);
+            }
+            Need::Pod => evidence.pod = Some(pod(&placement.pod).await),
+            Need::Creator(creator) => evidence.creator = Some(pod(creator).await),
+        }
+    }
+
+    /// The pod to put the event on. `kubectl describe` finds events by UID, which a Binding may lack.
+    async fn rejected_pod(
+        &self,
+        placement: &Placement,
+        mut evidence: Evidence,
+        deadline: Instant,
+    ) -> Option<PodId> {
+        if placement.pod.uid.is_none() && evidence.pod.is_none() {
+            self.gather(placement, Need::Pod, &mut evidence, deadline).await;
+        }
+        match evidence.pod {
+            Some(Read::Found(pod)) => Some(pod.id()),
+            Some(Read::Missing) => None,
+            Some(Read::Failed) | None => Some(placement.pod.clone()),
+        }
+    }
+}
+
+async fn read<T>(
+    call: impl Future<Output = Result<Option<T>, ApiError>>,
+    deadline: Instant,
+) -> Read<T> {
+    let Ok(_place) = WAITING.try_acquire() else { return Read::Failed };
+    match timeout_at(deadline, call).await {
+        Ok(Ok(Some(found))) => Read::Found(found),
+        Ok(Ok(None)) => Read::Missing,
+        _ => Read::Failed,
+    }
+}

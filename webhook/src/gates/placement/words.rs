@@ -1,0 +1,104 @@
+//! The placement gate's rulings as reasons and messages.
+
+use lastcall_rules::placement::{
+    Allowed, ClosedBy, Denial, Objection, Placement, Route, Ruling, Unavailable,
+};
+use strum::{EnumIter, IntoStaticStr};
+
+use crate::gates::answer::{self, Answer, Effect};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter, IntoStaticStr)]
+pub enum Reason {
+    NodeOpen,
+    NotWorkload,
+    Companion,
+    Tainted,
+    Cleared,
+    NodeNotFound,
+    PodUnverified,
+    Canary,
+    NotJoined,
+    NodeUnreadable,
+}
+
+impl answer::Reason for Reason {
+    fn effect(self) -> Effect {
+        match self {
+            Self::NodeOpen | Self::NotWorkload | Self::Companion => Effect::Allow,
+            Self::Tainted
+            | Self::Cleared
+            | Self::NodeNotFound
+            | Self::PodUnverified
+            | Self::Canary => Effect::Deny,
+            Self::NotJoined | Self::NodeUnreadable => Effect::Unavailable,
+        }
+    }
+
+    fn is_counted(self) -> bool {
+        self != Self::Canary
+    }
+}
+
+pub fn word(ruling: &Ruling, placement: &Placement) -> Answer<Reason> {
+    match ruling {
+        Ruling::Allow(Allowed::NodeOpen) => Reason::NodeOpen.into(),
+        Ruling::Allow(Allowed::NotWorkload) => Reason::NotWorkload.into(),
+        Ruling::Allow(Allowed::Companion) => Reason::Companion.into(),
+        Ruling::Deny(denial) => {
+            let (reason, why) = explain(denial, &placement.node);
+            Answer::new(reason, &format!("{why}; {}", advice(denial, &placement.route)))
+        }
+        Ruling::WouldDeny(denial) => {
+            let (reason, why) = explain(denial, &placement.node);
+            let message =
+                format!("lastcall would have denied this placement, but is in audit mode: {why}");
+            Answer::audited(reason, &message)
+        }
+        Ruling::Unavailable(Unavailable::NotJoined) => {
+            Answer::new(Reason::NotJoined, "this lastcall replica does not hold its Lease; retry")
+        }
+        Ruling::Unavailable(Unavailable::NodeUnreadable) => {
+            Answer::new(Reason::NodeUnreadable, "lastcall could not read the node; retry")
+        }
+    }
+}
+
+fn explain(denial: &Denial, node: &str) -> (Reason, String) {
+    let Denial::Closed(closed_by, objection) = denial else {
+        return (Reason::NodeNotFound, format!("node {node} does not exist"));
+    };
+    let (reason, cause) = match closed_by {
+        ClosedBy::Taint(key) => (Reason::Tainted, format!("taint {key}")),
+        ClosedBy::Clearance(closure) => {
+            (Reason::Cleared, format!("clearance {}", closure.clearance))
+        }
+    };
+    let (reason, doubt) = match objection {
+        Objection::Workload => (reason, ""),
+        Objection::UidUnverified => {
+            (Reason::PodUnverified, ", and the binding does not name the pod's UID")
+        }
+        Objection::PodMissing => (Reason::PodUnverified, ", and the pod does not exist"),
+        Objection::PodUnreadable => {
+            (Reason::PodUnverified, ", and the pod could not be read in time")
+        }
+    };
+    (reason, format!("node {node} is being removed ({cause}){doubt}"))
+}
+
+fn advice(denial: &Denial, route: &Route) -> String {
+    const ANYWAY: &str = "To run here anyway, annotate the pod lastcall.internal/expendable=true";
+    match (denial, route) {
+        (Denial::Closed(_, Objection::Workload), Route::Binding(_)) => {
+            format!("the scheduler will retry. {ANYWAY}")
+        }
+        (Denial::Closed(_, Objection::Workload), Route::Create { .. }) => {
+            format!("choose another node. {ANYWAY}")
+        }
+        (Denial::Closed(_, Objection::UidUnverified), _) => {
+            "post it to pods/binding with metadata.uid set".to_owned()
+        }
+        (Denial::Closed(..), _) => "retry".to_owned(),
+        (Denial::NoSuchNode, _) => "the scheduler will retry".to_owned(),
+    }
+}

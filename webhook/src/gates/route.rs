@@ -1,0 +1,89 @@
+//! What every gate's route does around the gate's decision.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::Response;
+use axum::routing::post;
+use strum::IntoEnumIterator;
+
+use super::answer::{self, Reason};
+use super::review::{self, MAX_REVIEW_BYTES, Review};
+use super::{Gate, Subject};
+use crate::audit::metrics::GateMetrics;
+use crate::audit::{Admission, Audit};
+use crate::cluster::nodes::NodeScope;
+use crate::http::{BodyBudget, Cause, Refusal, Stranger};
+
+pub struct Gates {
+    routes: Router,
+    bodies: Arc<BodyBudget>,
+    scope: Arc<NodeScope>,
+    audit: Arc<Audit>,
+}
+
+struct Route<G> {
+    gate: G,
+    bodies: Arc<BodyBudget>,
+    scope: Arc<NodeScope>,
+    metrics: GateMetrics,
+}
+
+impl Gates {
+    pub fn new(scope: Arc<NodeScope>, audit: Arc<Audit>) -> Self {
+        Self { routes: Router::new(), bodies: Arc::default(), scope, audit }
+    }
+
+    pub fn with<G: Gate>(mut self, gate: G) -> Self {
+        let answers = G::Reason::iter().filter(|reason| reason.is_counted()).flat_map(|reason| {
+            [true, false].map(|enforced| (reason.effect().decision(enforced), reason.into()))
+        });
+        let route = Route {
+            gate,
+            bodies: Arc::clone(&self.bodies),
+            scope: Arc::clone(&self.scope),
+            metrics: self.audit.metrics.of_gate(G::NAME, answers),
+        };
+        self.routes = self.routes.route(G::PATH, post(admit::<G>).with_state(Arc::new(route)));
+        self
+    }
+
+    pub fn routes(self) -> Router {
+        self.routes
+    }
+}
+
+async fn admit<G: Gate>(
+    State(route): State<Arc<Route<G>>>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    if request.extensions().get::<Stranger>().is_some() {
+        let message = "this route needs the API server's client certificate";
+        return Err(Refusal::new(Cause::Forbidden, message));
+    }
+    let body = route.bodies.read(request.into_body(), MAX_REVIEW_BYTES).await?;
+    let started = Instant::now();
+    let review = review::decode::<G::Subject>(&body, &route.scope);
+    // A decision may wait for the API server, and must not hold the body meanwhile.
+    drop(body);
+    let Review { uid, user, dry_run, subject } = review?;
+    let Some(subject) = subject else { return Ok(answer::pass(&uid)) };
+    let review = Review { uid, user, dry_run, subject };
+
+    let answer = route.gate.decide(&review).await;
+    let admission = Admission {
+        metrics: &route.metrics,
+        decision: answer.decision(),
+        reason: answer.reason.into(),
+        node: review.subject.node(),
+        pod: review.subject.pod(),
+        user: &review.user,
+        message: &answer.message,
+        dry_run,
+        took: started.elapsed(),
+    };
+    admission.record();
+    answer.into_response(&review.uid, review.subject.node())
+}

@@ -1,0 +1,62 @@
+//! What a replica says about itself: in its probes, its gauges and its Lease.
+
+mod gauges;
+mod probes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lastcall_api::MemberInfo;
+use lastcall_certs::Certificates;
+
+pub use self::probes::routes;
+use crate::audit::Audit;
+use crate::clearance::Clearances;
+use crate::cluster::SharedMember;
+use crate::cluster::canary::Canary;
+use crate::cluster::membership::Membership;
+use crate::cluster::peers::Roster;
+use crate::http::Shutdown;
+
+const STUCK_NODES_NAMED: usize = 20;
+
+/// The parts that it reads. It changes none of them.
+pub struct Health {
+    pub member: SharedMember,
+    pub membership: Arc<Membership>,
+    pub roster: Arc<Roster>,
+    pub canary: Arc<Canary>,
+    pub clearances: Arc<Clearances>,
+    pub audit: Arc<Audit>,
+    pub certificates: Certificates,
+    pub shutdown: Shutdown,
+    pub audit_mode: bool,
+}
+
+impl Health {
+    pub fn describe(&self) -> MemberInfo {
+        let millis =
+            |d: Duration| u64::try_from(d.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
+        let (warm, stuck_nodes) = self.member.with(|member, now| {
+            let stuck = member.nodes.stuck(now.moment).take(STUCK_NODES_NAMED);
+            (member.warmth.is_warm(now.moment), stuck.map(|(name, _)| name.to_owned()).collect())
+        });
+        let settings = &self.member.settings;
+        MemberInfo {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            lease_duration_millis: millis(settings.lease_duration),
+            commit_bound_millis: millis(settings.commit_bound),
+            max_taint_age_millis: millis(settings.max_taint_age),
+            workload: settings.workload,
+            taints: settings.taints.clone(),
+            audit: self.audit_mode,
+            canary_namespace: self.canary.namespace.clone(),
+            warm,
+            leaving: self.shutdown.is_draining(),
+            canary_error: self.canary.error(),
+            certificate: self.certificates.serving_pem(),
+            certificate_error: self.certificates.problem(),
+            stuck_nodes,
+        }
+    }
+}

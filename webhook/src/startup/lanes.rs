@@ -1,0 +1,39 @@
+//! Each kind of API call waits in a lane of its own, so a flood of one kind delays no other.
+
+use std::time::Duration;
+
+use crate::cluster::api::Lane;
+
+pub struct Lanes {
+    /// Leases, canaries, watches, events and pruning: one call at a time for each task.
+    pub upkeep: Lane,
+    /// What a review needs to know.
+    pub live_reads: Lane,
+    /// The clearances that the gates ask for.
+    pub gate_requests: Lane,
+    /// Acks, looks and verdicts. It is narrow so that a burst of clearances queues here, and not
+    /// in the API server in front of placements.
+    pub clearances: Lane,
+    /// Who is calling the HTTP callback.
+    pub auth: Lane,
+    /// Whole lists of nodes, to be sure that none has some provider ID.
+    pub node_search: Lane,
+    pub pod_scans: Lane,
+    pub pod_cache: Lane,
+}
+
+impl Lanes {
+    pub fn new(client: &kube::Client) -> Self {
+        let lane = |width, seconds| Lane::new(client.clone(), width, Duration::from_secs(seconds));
+        Self {
+            upkeep: lane(16, 15),
+            live_reads: lane(16, 2),
+            gate_requests: lane(16, 10),
+            clearances: lane(8, 10),
+            auth: lane(8, 5),
+            node_search: lane(1, 15),
+            pod_scans: lane(2, 30),
+            pod_cache: lane(32, 5),
+        }
+    }
+}

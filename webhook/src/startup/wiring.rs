@@ -1,0 +1,186 @@
+//! Makes each part, gives it the handles that it uses, and starts its tasks.
+
+use std::sync::Arc;
+
+use axum::Router;
+use lastcall_certs::Certificates;
+use tokio::sync::Semaphore;
+
+use super::flags::{Flags, Mode};
+use super::lanes::Lanes;
+use crate::audit::Audit;
+use crate::clearance::{self, Clearances, Workshop};
+use crate::cluster::SharedMember;
+use crate::cluster::canary::Canary;
+use crate::cluster::membership::Membership;
+use crate::cluster::nodes::{self, NodeDirectory, NodeReader, NodeScope};
+use crate::cluster::peers::Roster;
+use crate::cluster::pods::PodLister;
+use crate::cluster::watch::Watcher;
+use crate::gates::Gates;
+use crate::gates::placement::PlacementGate;
+use crate::gates::taint::TaintGate;
+use crate::health::Health;
+use crate::hooks::{self, Desk};
+use crate::http::{self, Shutdown};
+use crate::reports::lost::Losses;
+use crate::reports::stuck;
+use crate::supervisor::Supervisor;
+
+/// Only start-up sees this. No part is given the whole.
+pub struct Wiring<'a> {
+    flags: &'a Flags,
+    client: kube::Client,
+    lanes: Lanes,
+    scope: Arc<NodeScope>,
+    pods: Arc<PodLister>,
+    clearances: Arc<Clearances>,
+    roster: Arc<Roster>,
+    canary: Arc<Canary>,
+    pub member: SharedMember,
+    pub membership: Arc<Membership>,
+    pub audit: Arc<Audit>,
+    pub shutdown: Shutdown,
+    pub supervisor: Supervisor,
+}
+
+impl<'a> Wiring<'a> {
+    pub fn new(flags: &'a Flags, client: kube::Client) -> Self {
+        let (lanes, member) = (Lanes::new(&client), SharedMember::new(flags.settings()));
+        let (namespace, upkeep) = (&flags.namespace, &lanes.upkeep);
+        Self {
+            scope: Arc::new(flags.node_scope()),
+            pods: Arc::new(PodLister::new(lanes.pod_scans.clone(), lanes.pod_cache.clone())),
+            clearances: Arc::default(),
+            roster: Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone())),
+            canary: Arc::new(Canary::new(member.clone(), upkeep.clone(), &flags.canary_namespace)),
+            membership: Arc::new(Membership::new(
+                member.clone(),
+                upkeep.clone(),
+                namespace,
+                flags.pod_name.clone(),
+            )),
+            audit: Arc::new(Audit::new()),
+            shutdown: Shutdown::default(),
+            supervisor: Supervisor::default(),
+            flags,
+            client,
+            lanes,
+            member,
+        }
+    }
+
+    /// The routes of the HTTPS port.
+    pub fn routes(&self) -> Router {
+        let gates = Gates::new(Arc::clone(&self.scope), Arc::clone(&self.audit))
+            .with(self.placement_gate())
+            .with(self.taint_gate());
+        let callback = hooks::callback::routes(self.desk(), self.lanes.auth.clone());
+        gates.routes().merge(callback).fallback(http::no_such_route)
+    }
+
+    fn placement_gate(&self) -> PlacementGate {
+        PlacementGate {
+            member: self.member.clone(),
+            lane: self.lanes.live_reads.clone(),
+            nodes: self.live_nodes(),
+            audit: Arc::clone(&self.audit),
+        }
+    }
+
+    fn taint_gate(&self) -> TaintGate {
+        TaintGate {
+            member: self.member.clone(),
+            nodes: self.live_nodes(),
+            lane: self.lanes.gate_requests.clone(),
+            clearances: Arc::clone(&self.clearances),
+            audit: Arc::clone(&self.audit),
+            strict: self.flags.taint_gate_strict,
+            window: self.flags.taint_gate_window,
+        }
+    }
+
+    fn live_nodes(&self) -> NodeReader {
+        NodeReader { lane: self.lanes.live_reads.clone(), scope: Arc::clone(&self.scope) }
+    }
+
+    pub fn desk(&self) -> Desk {
+        Desk {
+            client: lastcall_client::Client::new(self.client.clone()),
+            nodes: NodeDirectory {
+                member: self.member.clone(),
+                lane: self.lanes.node_search.clone(),
+            },
+            shutdown: self.shutdown.clone(),
+        }
+    }
+
+    pub fn health(&self, certificates: Certificates) -> Health {
+        Health {
+            member: self.member.clone(),
+            membership: Arc::clone(&self.membership),
+            roster: Arc::clone(&self.roster),
+            canary: Arc::clone(&self.canary),
+            clearances: Arc::clone(&self.clearances),
+            audit: Arc::clone(&self.audit),
+            certificates,
+            shutdown: self.shutdown.clone(),
+            audit_mode: self.flags.mode == Mode::Audit,
+        }
+    }
+
+    fn workshop(&self) -> Workshop {
+        let lane = self.lanes.clearances.clone();
+        Workshop {
+            member: self.member.clone(),
+            roster: Arc::clone(&self.roster),
+            nodes: NodeReader { lane: lane.clone(), scope: Arc::clone(&self.scope) },
+            lane,
+            pods: Arc::clone(&self.pods),
+            audit: Arc::clone(&self.audit),
+            supervisor: self.supervisor.clone(),
+            places: Arc::new(Semaphore::new(self.flags.max_pending_clearances as usize)),
+            max_pending: self.flags.max_pending_clearances,
+        }
+    }
+
+    pub fn start_tasks(&self, certificates: Certificates) {
+        let Self { flags, supervisor: tasks, member, audit, clearances, roster, .. } = self;
+        let (upkeep, lease_names) = (&self.lanes.upkeep, self.membership.names());
+        let watcher = Watcher::new(upkeep.clone(), flags.lease_duration);
+
+        let losses = Arc::new(Losses::new(
+            member.clone(),
+            Arc::clone(&self.pods),
+            Arc::clone(clearances),
+            Arc::clone(audit),
+            tasks.clone(),
+        ));
+        let store = Arc::clone(clearances);
+        let node_changed = move |name: &str, removed| {
+            if let Some(node) = removed {
+                losses.node_removed(name, node);
+            }
+            store.node_changed(name);
+        };
+        let scope = Arc::clone(&self.scope);
+        tasks.keep(
+            "the watch of nodes",
+            nodes::follow(watcher.clone(), member.clone(), scope, node_changed),
+        );
+        tasks.keep("the watch of Leases", Arc::clone(roster).follow(watcher.clone()));
+        tasks.keep("reaping", Arc::clone(roster).reap(upkeep.clone(), lease_names.clone()));
+        let (store, shop) = (Arc::clone(clearances), Arc::new(self.workshop()));
+        tasks.keep("the watch of clearances", clearance::follow(watcher, store, shop, lease_names));
+        let (store, retention) = (Arc::clone(clearances), flags.retention());
+        tasks.keep(
+            "pruning",
+            clearance::history::prune(store, member.clone(), upkeep.clone(), retention),
+        );
+        tasks.keep("the canary", Arc::clone(&self.canary).run(self.shutdown.clone()));
+        tasks.keep("certificates", certificates.run(self.client.clone()));
+        tasks
+            .keep("events", Arc::clone(audit).write_events(upkeep.clone(), flags.pod_name.clone()));
+        tasks.keep("stuck taints", stuck::report(member.clone(), Arc::clone(audit)));
+    }
+}
