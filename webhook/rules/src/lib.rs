@@ -6,6 +6,7 @@ pub mod ledger;
 pub mod life;
 mod member;
 mod nodes;
+pub mod patience;
 pub mod peers;
 pub mod placement;
 pub mod pod;
@@ -23,7 +24,7 @@ use jiff::Timestamp;
 pub use member::{Closure, Member, Settings};
 pub use nodes::{KnownNode, Node, Nodes};
 pub use pod::{Pod, PodId};
-pub use taints::{Taint, TaintKeys, TaintKind};
+pub use taints::{DRAIN_TAINT, Taint, TaintKeys, TaintKind};
 pub use warmth::Warmth;
 pub use workload::WorkloadRule;
 

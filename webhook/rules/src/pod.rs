@@ -3,6 +3,8 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use crate::patience::LetFinish;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Pod {
@@ -60,6 +62,8 @@ pub struct Marks {
     pub safe_to_evict: Option<Flag>,
     #[serde(rename = "karpenter.sh/do-not-disrupt")]
     pub do_not_disrupt: Option<Flag>,
+    #[serde(rename = "lastcall.internal/let-finish")]
+    pub let_finish: Option<LetFinish>,
 }
 
 /// An annotation's value.
@@ -68,6 +72,8 @@ pub struct Marks {
 pub enum Flag {
     True,
     False,
+    #[serde(rename = "on-completion")]
+    OnCompletion,
     #[serde(other)]
     Other,
 }
@@ -85,6 +91,7 @@ pub struct Owner {
 pub struct PodSpec {
     pub node_name: String,
     pub priority: Option<i32>,
+    pub restart_policy: String,
     pub termination_grace_period_seconds: Option<i64>,
     pub tolerations: Vec<Toleration>,
 }
@@ -99,8 +106,10 @@ pub struct Toleration {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
+    #[serde(deserialize_with = "far_future_if_unreadable")]
+    pub start_time: Option<Timestamp>,
     pub phase: String,
     pub conditions: Vec<Condition>,
 }
@@ -133,6 +142,7 @@ impl Marks {
             expendable: self.expendable.or(pod.expendable),
             safe_to_evict: self.safe_to_evict.or(pod.safe_to_evict),
             do_not_disrupt: self.do_not_disrupt.or(pod.do_not_disrupt),
+            let_finish: self.let_finish.or(pod.let_finish),
         }
     }
 }
@@ -157,6 +167,14 @@ impl Pod {
         self.metadata.owner_references.iter().find(|owner| owner.controller)
     }
 
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    pub fn runs_to_completion(&self) -> bool {
+        matches!(self.spec.restart_policy.as_str(), "Never" | "OnFailure")
+    }
+
     /// When the pod got its node.
     pub fn arrived_at(&self) -> Option<Timestamp> {
         self.status
@@ -176,7 +194,7 @@ impl Pod {
                 && (toleration.operator == "Exists" || value.is_none_or(|v| v == toleration.value))
         };
         // Karpenter also takes a duration here, so anything but "false" may hold the drain.
-        matches!(self.metadata.annotations.do_not_disrupt, Some(Flag::True | Flag::Other))
+        self.metadata.annotations.do_not_disrupt.is_some_and(|flag| flag != Flag::False)
             || self.spec.tolerations.iter().any(tolerates)
     }
 }

@@ -1,6 +1,6 @@
 //! Which node updates the taint gate holds.
 
-use crate::{Node, Taint, TaintKeys, TaintKind};
+use crate::{DRAIN_TAINT, Node, Taint, TaintKeys, TaintKind};
 
 /// The voluntary scale-down taint that this update adds, unless the update must pass regardless.
 pub fn gated_taint<'a>(old: &Node, new: &'a Node, keys: &TaintKeys) -> Option<&'a Taint> {
@@ -9,5 +9,6 @@ pub fn gated_taint<'a>(old: &Node, new: &'a Node, keys: &TaintKeys) -> Option<&'
     if is_exempt(old) || is_exempt(new) || going_anyway {
         return None;
     }
-    new.taints.iter().find(|taint| old.taints.iter().all(|had| had.key != taint.key))
+    let is_new = |taint: &Taint| old.taints.iter().all(|had| had.key != taint.key);
+    new.taints.iter().find(|taint| is_new(taint) && taint.key != DRAIN_TAINT)
 }

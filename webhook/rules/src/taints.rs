@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Closes a node while `kubectl lastcall remove --drain` empties it. That asks for a clearance of
+/// its own afterwards, so the taint gate never holds this one.
+pub const DRAIN_TAINT: &str = "lastcall.internal/draining";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
 pub struct Taint {
@@ -58,6 +62,7 @@ impl TaintKeys {
         ]
         .into_iter()
         .find_map(|(keys, kind)| keys.iter().any(|known| known == key).then_some(kind))
+        .or((key == DRAIN_TAINT).then_some(TaintKind::Draining))
     }
 
     /// `None` for a taint that does not close a node.

@@ -4,6 +4,7 @@ mod history;
 mod identity;
 mod ledger;
 mod membership;
+mod patience;
 mod placement;
 mod schedule;
 mod taint_gate;

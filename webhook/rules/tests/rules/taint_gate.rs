@@ -1,5 +1,5 @@
 use lastcall_rules::taint_gate::gated_taint;
-use lastcall_rules::{Node, Taint, TaintKeys};
+use lastcall_rules::{DRAIN_TAINT, Node, Taint, TaintKeys};
 
 use crate::{AUTOSCALER, KARPENTER, node, taint};
 
@@ -13,6 +13,7 @@ fn only_a_new_voluntary_taint_is_held() {
         (node(&[AUTOSCALER]), node(&[AUTOSCALER]), None),
         (node(&[AUTOSCALER]), node(&[]), None),
         (node(&[]), node(&[SPOT]), None),
+        (node(&[]), node(&[DRAIN_TAINT]), None),
         (node(&[]), node(&[KARPENTER, SPOT]), None),
         (node(&[SPOT]), node(&[SPOT, KARPENTER]), None),
         (Node { deleting: true, ..node(&[]) }, node(&[KARPENTER]), None),
