@@ -252,4 +252,5 @@ fn deliver(
     } else {
         process.member.reopen(NODE, &uid);
     }
+    work::wake(scenario, world, member, clearance);
 }

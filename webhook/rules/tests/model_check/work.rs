@@ -47,17 +47,47 @@ pub fn go_on(
     let action = loop {
         match step(scenario, world, member, clearance, &mut life, event) {
             Action::Stop => return Some(()),
-            // Neither depends on when it is performed, so taking a step for it would show nothing.
-            Action::ReadNode => event = Event::Node(Some(node())),
-            Action::Settle(entries) if entries.is_empty() => {
-                event = Event::Settled(InFlight::default());
-            }
             Action::Wait(_) | Action::BackOff(_) => break Action::Wait(Duration::ZERO),
-            action => break action,
+            action if timing_matters(scenario, world, member, clearance, &life, &action) => {
+                break action;
+            }
+            action => event = perform(scenario, world, member, clearance, &life, action),
         }
     };
     world.process(member).work[clearance] = Some(Work { life, action });
     Some(())
+}
+
+/// Other actions are performed at once, which keeps the worlds small enough. A delay in one could
+/// only put off a refusal, or is explored as a later waking.
+fn timing_matters(
+    scenario: &Scenario,
+    world: &World,
+    member: usize,
+    clearance: usize,
+    life: &Life,
+    action: &Action,
+) -> bool {
+    let is_safe = |action: &Action| stage_after(action) == Stage::Safe;
+    if world.failed_calls < scenario.failed_calls || !world.processes[member].reaches_the_api() {
+        return true;
+    }
+    match action {
+        Action::Settle(entries) => !entries.is_empty(),
+        Action::WriteAck(_) => true,
+        Action::ListPods => {
+            let (world, life) = (&mut world.clone(), &mut life.clone());
+            is_safe(&step(scenario, world, member, clearance, life, Event::Pods(Tally::default())))
+        }
+        action => is_safe(action),
+    }
+}
+
+/// News wakes a waiting worker at once. A later waking is explored as later news.
+pub fn wake(scenario: &Scenario, world: &mut World, member: usize, clearance: usize) {
+    if world.processes[member].work[clearance].as_ref().is_some_and(|work| is_local(&work.action)) {
+        go_on(scenario, world, member, clearance, false);
+    }
 }
 
 fn is_local(action: &Action) -> bool {
@@ -75,7 +105,9 @@ fn step(
     let process = &world.processes[member];
     let watched = world.clearances[clearance].stored(process.seen[clearance] - 1);
     let peers = mislead(scenario, world, member, process.peers.names());
-    let (age, now) = (seconds(world.tick), world.now().moment);
+    // Age only schedules looks. At the last tick every member looks, whatever it has seen.
+    let age = if world.tick == scenario.ticks { seconds(world.tick) } else { Duration::ZERO };
+    let now = world.now().moment;
     let watched = Some(&watched).filter(|watched| watched.stage != Stored::Ended);
     let member = &mut world.process(member).member;
     life.step(event, &mut Surroundings { member, peers: &peers, watched, age, now })
