@@ -10,7 +10,7 @@ ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: build test test-package lint demo chaos model-check bench bench-quick bench-soak bench-large crd image
+.PHONY: build test test-package lint demo chaos model-check bench bench-quick bench-soak bench-large bench-pool crd image
 
 build:
 	cargo build --workspace --locked
@@ -49,8 +49,8 @@ chaos:
 model-check:
 	cargo test --workspace --locked --test model_check -- --include-ignored --nocapture
 
-bench bench-quick bench-soak bench-large:
-	cargo build --workspace --locked --release --bin bench --bin lastcall --example baseline
+bench bench-quick bench-soak bench-large bench-pool:
+	cargo build --workspace --locked --release --bin bench --bin lastcall --bin kubectl-lastcall --example baseline
 	@$(dir $(BIN))release/bench $(or $(patsubst bench-%,%,$(filter bench-%,$@)),full)
 
 crd: build

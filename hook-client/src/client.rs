@@ -71,7 +71,8 @@ impl Client {
                 .await
                 .map_err(|_| Error::TimedOut)?;
         match deleted {
-            Ok(_) => Ok(true),
+            // The answer may be the deleted object, which need not be readable.
+            Ok(_) | Err(kube::Error::SerdeError(_)) => Ok(true),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(false),
             Err(error) => Err(Error::Release(Box::new(error))),
         }

@@ -6,6 +6,7 @@ mod contenders;
 mod direct;
 mod plot;
 mod population;
+mod replacement;
 mod report;
 mod samples;
 mod standalone;
@@ -52,6 +53,8 @@ enum Form {
     Soak,
     /// 5,000 nodes with 150,000 pods.
     Large,
+    /// Only the replacement of a pool of 30 nodes, which the full form also measures.
+    Pool,
 }
 
 struct Plan {
@@ -72,6 +75,7 @@ async fn main() -> ExitCode {
     let Arguments { form, nodes, only } = Arguments::parse();
     let seconds = Duration::from_secs;
     let plan = match form {
+        Form::Pool => return replacement::run().await,
         Form::Quick => Plan { sizes: &[100, 1000], pods: 4000, binds: 50, memory_run: seconds(0) },
         Form::Full => {
             Plan { sizes: &[100, 1000, 5000], pods: 20_000, binds: 280, memory_run: seconds(110) }
@@ -87,6 +91,8 @@ async fn main() -> ExitCode {
     let began = Instant::now();
     let progress = |step: &str| eprintln!("{:>5.0}s  {step}", began.elapsed().as_secs_f64());
 
+    let with_pool = form == Form::Full && only.is_empty();
+    let pool = if with_pool { replacement::run().await } else { ExitCode::SUCCESS };
     progress("starting the local cluster");
     let cluster = Cluster::builder().production_timings().audit_log().cold().start().await;
     let contenders = Contenders::install(&cluster).await;
@@ -132,5 +138,5 @@ async fn main() -> ExitCode {
             .expect("write the chart");
         println!("Latency against cluster size is drawn in {}", path.display());
     }
-    if report.misses() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if report.misses() == 0 { pool } else { ExitCode::FAILURE }
 }

@@ -101,8 +101,8 @@ async fn bash_and_kubectl_complete_the_flags() {
     let cluster = Cluster::shared().await;
     let script = r#"
         eval "$(kubectl-lastcall completion bash)"
-        COMP_WORDS=(kubectl-lastcall remove --dr) COMP_CWORD=2
-        _kubectl__lastcall kubectl-lastcall --dr remove
+        COMP_WORDS=(kubectl-lastcall remove --dry) COMP_CWORD=2
+        _kubectl__lastcall kubectl-lastcall --dry remove
         echo "bash: ${COMPREPLY[*]}"
         ln -s "$(command -v kubectl-lastcall)" kubectl_complete-lastcall
         ./kubectl_complete-lastcall audit --si"#;

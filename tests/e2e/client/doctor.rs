@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::assert_exit;
 
 /// The messages and fixes of the checks with this name and status.
-fn findings(report: &Value, check: &str, status: &str) -> String {
+pub fn findings(report: &Value, check: &str, status: &str) -> String {
     let checks = report["checks"].as_array().unwrap().iter();
     let matching = checks.filter(|found| found["check"] == check && found["status"] == status);
     matching

@@ -1,9 +1,14 @@
 //! The Rust client, `kubectl lastcall`, and the recipes that use them.
 
 mod audit;
+mod claims;
 mod clear;
 mod doctor;
+mod drain;
 mod library;
+mod naming;
+mod oddities;
+mod pool;
 mod recipes;
 mod remove;
 

@@ -19,7 +19,10 @@ struct Shell {
 
 impl Shell {
     async fn new() -> Self {
-        let cluster = Cluster::shared().await;
+        Self::on(Cluster::shared().await)
+    }
+
+    fn on(cluster: Cluster) -> Self {
         let directory = cluster.temp_dir();
         for program in ["aws", "kops"] {
             let path = directory.join(program);
@@ -75,31 +78,32 @@ async fn an_autoscalers_taint_is_refused_and_audit_names_the_pod() {
 }
 
 #[tokio::test]
-async fn the_rolling_update_stops_at_a_node_that_the_drain_left_a_pod_on() {
-    let shell = Shell::new().await;
-    let mut nodes = [shell.instance("pool").await, shell.instance("pool").await];
-    nodes.sort_by(|a, b| a.name().cmp(b.name()));
-    let pod = shell.cluster.bind_new_pod(&nodes[1]).await;
-    let pool = format!("pool={}", shell.cluster.namespace());
+async fn each_one_command_recipe_moves_the_pods_and_tells_the_cloud_once() {
+    for (recipe, label, call) in [
+        ("rolling-update", "pool", "terminate-instance-in-auto-scaling-group --instance-id NODE "),
+        ("kops", "kops.k8s.io/instancegroup", "kops delete instance NODE "),
+        ("lifecycle-drain", "pool", "--instance-id NODE --lifecycle-action-result CONTINUE"),
+    ] {
+        let shell = Shell::on(Cluster::shared_with_controllers().await);
+        let cluster = &shell.cluster;
+        let drainer = cluster.user_with_role("lastcall-drainer").await;
+        let node = shell.instance(label).await;
+        let web = cluster.pod().deployment(1).await;
+        cluster.wait_until_running(&web, 1).await;
+        // It does not match the selector, so it stays.
+        let spare = cluster.add_node().await;
+        let pool = format!("pool={}", cluster.namespace());
+        let variables = [("POOL", &*pool), ("GROUP", cluster.namespace()), ("KEEP", "0")];
+        let mut command = shell.recipe(recipe, &variables);
+        command.env("HOOK", "h").env("INSTANCE", node.name()).env("KUBECONFIG", drainer.kubeconfig);
 
-    let output = run(&mut shell.recipe("rolling-update", &[("POOL", &pool)])).await;
+        assert_exit(&run(&mut command).await, 0, &["Removed 1 of 1 node; evicted 1 pod"]);
 
-    assert_exit(&output, 1, &["Busy", pod.name()]);
-    assert_eq!(shell.calls().lines().count(), 1);
-    assert!(shell.calls().contains(&format!("--instance-id {} ", nodes[0].name())));
-}
-
-#[tokio::test]
-async fn kops_is_told_to_delete_two_instances() {
-    let shell = Shell::new().await;
-    for _ in 0..3 {
-        shell.instance("kops.k8s.io/instancegroup").await;
+        assert_eq!(shell.calls().lines().count(), 1);
+        assert!(shell.calls().contains(&call.replace("NODE", node.name())), "{}", shell.calls());
+        let moved = cluster.wait_until_running(&web, 1).await.remove(0);
+        assert_eq!(cluster.node_of(&moved).await.unwrap(), spare.name());
     }
-
-    let output = run(&mut shell.recipe("kops", &[("GROUP", shell.cluster.namespace())])).await;
-
-    assert_exit(&output, 0, &["Removed 2 of 2"]);
-    assert_eq!(shell.calls().matches("kops delete instance i-").count(), 2);
 }
 
 #[tokio::test]

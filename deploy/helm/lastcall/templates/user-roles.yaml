@@ -1,7 +1,8 @@
 {{- $name := include "lastcall.fullname" . -}}
-{{- range $role := list "caller" "remover" }}
+{{- range $role := list "caller" "remover" "drainer" }}
 ---
 # A caller asks for verdicts. A remover may also cordon, as `kubectl lastcall remove` does.
+# A drainer may also evict, as `remove --drain` does.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -13,7 +14,7 @@ rules:
     verbs: [get, list, watch, create, delete]
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list{{ if eq $role "remover" }}, patch{{ end }}]
+    verbs: [get, list{{ if ne $role "caller" }}, patch{{ end }}]
   # These two are for --wait, which follows a node's pods by the members' workload rule.
   - apiGroups: [""]
     resources: [pods]
@@ -21,6 +22,14 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list]
+  {{- if eq $role "drainer" }}
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
+  {{- end }}
 {{- end }}
 ---
 # For `kubectl lastcall audit` and `doctor`.

@@ -11,6 +11,8 @@ use lastcall_rules::text::is_object_name;
 
 use crate::target::Target;
 
+/// The most nodes that one run has closed and not finished with.
+pub const MAX_IN_PROGRESS: usize = 100;
 const DAY: Duration = Duration::from_secs(86_400);
 
 /// Remove nodes without losing pods, and see what lastcall has stopped.
@@ -24,7 +26,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 Examples:
   kubectl lastcall doctor
   kubectl cordon node-a && kubectl lastcall clear node-a && ./terminate node-a
-  kubectl lastcall remove -l pool=old --count 2 -- ./terminate-from-env
+  kubectl lastcall remove -l pool=old --drain --parallel 3 -- ./terminate-from-env
   kubectl lastcall audit --since 24h
 
 Exit codes: 0 Safe or done, 1 error, 2 wrong usage, 3 Abort, 4 Gone, 5 Unknown."
@@ -72,27 +74,29 @@ Examples:
 
 Exit codes: 0 Safe, 3 Abort, 4 Gone, 5 Unknown, 1 error, 2 wrong usage.")]
     Clear(Clear),
-    /// Give a clearance up, so that it no longer closes its node
+    /// Give up a clearance, or all that clear and remove hold on a node
     #[command(after_help = "\
 Examples:
   kubectl get nodeclearances
-  kubectl lastcall release node-a-x7k2mq4d")]
+  kubectl lastcall release node-a-x7k2mq4d
+  kubectl lastcall release node-a && kubectl uncordon node-a")]
     Release(Release),
-    /// Cordon and clear nodes in turn, and run a command for each one that is Safe
+    /// Close, drain and clear nodes, and run a command once for each one that is Safe
     #[command(
         after_help = r#"COMMAND runs without a shell and without input. Its environment has LASTCALL_NODE,
 LASTCALL_NODE_UID and LASTCALL_PROVIDER_ID. A node that is gone, busy or unknown is skipped and left
-as it was found. Nothing is evicted.
+as it was found, and so is one that another run has. Nothing is evicted without --drain.
 
 Examples:
   kubectl lastcall remove node-a node-b -- sh -c './terminate "$LASTCALL_PROVIDER_ID"'
-  kubectl lastcall remove -l pool=old --count 2 --dry-run -- ./terminate-from-env
+  kubectl lastcall remove -l pool=old --drain --dry-run
+  kubectl lastcall remove -l pool=old --drain --parallel 20% --min-ready 24 -- ./terminate-from-env
   kubectl get nodes -o name | kubectl lastcall remove -f - --wait=10m -- ./terminate-from-env
 
 Exit codes: 0 enough were removed; 3, 4 or 5 too few were, as nodes were busy, gone or unknown;
 1 error, also when COMMAND fails; 2 wrong usage."#
     )]
-    Remove(Remove),
+    Remove(Box<Remove>),
     /// Show what was rejected, aborted and lost, as one timeline
     #[command(after_help = "\
 Examples:
@@ -129,9 +133,10 @@ pub struct Clear {
 }
 
 /// How to ask for a clearance.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct Terms {
-    /// First wait up to this long for the node's workload to finish
+    /// First wait up to this long for the node's workload to finish (with remove --drain: for its
+    /// marked jobs, 1h by default)
     #[arg(long, value_name = "DURATION", value_parser = wait)]
     pub wait: Option<Duration>,
     /// Answer Unknown if there is no verdict by then (1s to 10m)
@@ -149,7 +154,8 @@ pub struct Terms {
 
 #[derive(clap::Args)]
 pub struct Release {
-    /// The clearance's name, as `clear` printed it
+    /// The clearance's name, as `clear` printed it, or a node's name
+    #[arg(value_name = "CLEARANCE|NODE")]
     pub clearance: String,
 }
 
@@ -172,14 +178,85 @@ pub struct Remove {
     /// Stop once this many are removed [default: all]
     #[arg(long, value_name = "K", value_parser = count, allow_negative_numbers = true)]
     pub count: Option<NonZeroUsize>,
+    /// Work on this many nodes at once: a number, or a percentage of the candidates [default: 1]
+    #[arg(long, value_name = "N|N%", value_parser = Parallel::parse, allow_negative_numbers = true)]
+    pub parallel: Option<Parallel>,
+    /// Take a node only while N others of the selector's nodes are Ready and open
+    #[arg(long, value_name = "N", conflicts_with_all = ["nodes", "filename"])]
+    pub min_ready: Option<usize>,
+    /// Give up when --min-ready has held the run back for this long
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = wait)]
+    #[arg(requires = "min_ready")]
+    pub min_ready_timeout: Duration,
+    /// Leave out the selector's nodes that are younger than DURATION, or than an RFC 3339 time
+    #[arg(long, value_name = "DURATION|TIME", value_parser = since)]
+    #[arg(conflicts_with_all = ["nodes", "filename"])]
+    pub created_before: Option<Timestamp>,
+    /// Also take nodes whose command failed, or whose run died while the command ran
+    #[arg(long)]
+    pub retry: bool,
     /// Show what would happen, and change nothing
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
     pub terms: Terms,
     /// The program that terminates one node, and its arguments
-    #[arg(last = true, required = true)]
+    #[arg(last = true, required_unless_present = "dry_run")]
     pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub drain: Drain,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Draining")]
+#[group(id = "draining")]
+#[expect(clippy::struct_excessive_bools, clippy::struct_field_names, reason = "these are flags")]
+pub struct Drain {
+    /// Evict each node's workload, within its disruption budgets, once its marked jobs are done
+    #[arg(long)]
+    pub drain: bool,
+    /// Also evict pods that no controller would replace
+    #[arg(long, requires = "drain")]
+    pub force: bool,
+    /// Also evict pods that have an emptyDir volume, whose data is then lost
+    #[arg(long, requires = "drain")]
+    #[allow(clippy::doc_markdown)]
+    pub delete_emptydir_data: bool,
+    /// Accepted as in kubectl drain; daemon sets' pods are always left alone
+    #[arg(long, requires = "drain")]
+    pub ignore_daemonsets: bool,
+    /// Give each evicted pod this long to end; a negative number means the pod's own time
+    #[arg(long, value_name = "SECONDS", requires = "drain", allow_negative_numbers = true)]
+    pub grace_period: Option<i32>,
+    /// Skip a node whose pods are not evicted and gone by then
+    #[arg(long, value_name = "DURATION", default_value = "10m", requires = "drain")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 7 * 86_400).map(lastcall_api::seconds))]
+    pub drain_timeout: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub enum Parallel {
+    Nodes(usize),
+    Percent(usize),
+}
+
+impl Parallel {
+    fn parse(text: &str) -> Result<Self, String> {
+        let within = |text: &str, most| text.parse().ok().filter(|n| (1..=most).contains(n));
+        match text.strip_suffix('%') {
+            Some(percent) => within(percent, 100).map(Self::Percent),
+            None => within(text, MAX_IN_PROGRESS).map(Self::Nodes),
+        }
+        .ok_or(format!("it must be from 1 to {MAX_IN_PROGRESS} nodes, or from 1% to 100%"))
+    }
+
+    /// Rounds up, so that it is never 0.
+    pub fn of(self, candidates: usize) -> usize {
+        match self {
+            Self::Nodes(nodes) => nodes,
+            Self::Percent(percent) => (candidates * percent).div_ceil(100),
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -250,8 +327,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_percentage_of_the_candidates_is_rounded_up() {
+        for (text, candidates, nodes) in [("5", 2, 5), ("20%", 30, 6), ("1%", 3, 1), ("50%", 5, 3)]
+        {
+            assert_eq!(Parallel::parse(text).unwrap().of(candidates), nodes, "{text}");
+        }
+    }
+
+    #[test]
     fn wrong_usage_exits_2_and_names_the_cause() {
-        let cases: [(&[&str], &str); 11] = [
+        let cases: [(&[&str], &str); 16] = [
             (&["clear", "no_such"], "not a node's name or provider ID"),
             (&["clear", "a", "--timeout", "30"], "with its unit"),
             (&["clear", "a", "--timeout", "11m"], "from 1s to 600s"),
@@ -261,6 +346,11 @@ mod tests {
             (&["remove", "--", "true"], "--selector"),
             (&["remove", "a", "--count", "0", "--", "true"], "1 or more"),
             (&["remove", "-l", " ", "--", "true"], "every node"),
+            (&["remove", "a", "--parallel", "0", "--", "true"], "from 1 to 100 nodes"),
+            (&["remove", "a", "--parallel", "101%", "--", "true"], "from 1% to 100%"),
+            (&["remove", "a", "--force", "--", "true"], "--drain"),
+            (&["remove", "a", "--drain", "--drain-timeout=0s", "--", "true"], "from 1s"),
+            (&["remove", "a", "--min-ready=2", "--", "true"], "cannot be used with"),
             (&["audit", "-n", "../x"], "not a namespace"),
             (&["audit", "--since", "yesterday"], "such as 24h"),
         ];

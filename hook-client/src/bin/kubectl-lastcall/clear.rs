@@ -8,28 +8,37 @@ use kube::api::ListParams;
 use lastcall_api::seconds;
 use lastcall_client::{NodeClearance, NodeClearanceSpec, Outcome, PodState, Reason, Verdict};
 use lastcall_rules::WorkloadRule;
+use lastcall_rules::identity::is_instance_id;
 use lastcall_rules::text::plain;
-use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::args::{self, Format, Terms};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, code};
 use crate::exit::Exit;
 use crate::interrupt::{Interrupt, Interrupted};
-use crate::output::{self, Progress, counted, note, say};
+use crate::nodes::Directory;
+use crate::output::{self, counted, note, say};
+use crate::progress::Progress;
 use crate::target::Target;
-use crate::{nodes, workload};
+use crate::{nodes, pods, workload};
 
-const MAX_REQUESTER_BYTES: usize = 256;
+pub const MAX_REQUESTER_BYTES: usize = 256;
 const PROGRESS_EVERY: Duration = Duration::from_millis(300);
 /// The watch cannot show a placement in flight, so after such an Abort only time can help.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+pub const FIRST_PAUSE: Duration = Duration::from_secs(1);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Answer {
     pub outcome: Outcome,
     /// When the TTL is up, by this process's clock.
     pub expires: Instant,
+}
+
+impl Answer {
+    /// Whether pods are in the way, so that asking again later may help.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.outcome.reason, Reason::PodsPresent | Reason::PlacementInFlight)
+    }
 }
 
 pub async fn run(cluster: &Cluster, args: args::Clear, format: Format) -> Result<Exit> {
@@ -42,7 +51,31 @@ pub async fn run(cluster: &Cluster, args: args::Clear, format: Format) -> Result
 }
 
 async fn decide(cluster: &Cluster, args: &args::Clear, interrupt: &Interrupt) -> Result<Outcome> {
-    let look_up = timeout(seconds(args.terms.timeout), look_up(cluster, args));
+    let outcome = decide_for(cluster, &args.node, args, interrupt).await?;
+    let (Target::Name(name), Reason::NodeNotFound) = (&args.node, outcome.reason) else {
+        return Ok(outcome);
+    };
+    // What looked like a name may be the ID of a node that is there.
+    let all = match interrupt.or(nodes::list(cluster, ListParams::default())).await? {
+        Err(error) if code(&error) == Some(403) && !is_instance_id(name) => return Ok(outcome),
+        listed => listed?,
+    };
+    match Directory::new(&all).find(&args.node)? {
+        Some(node) if node.metadata.name != *name => {
+            decide_for(cluster, &Target::ProviderId(node.spec.provider_id.clone()), args, interrupt)
+                .await
+        }
+        _ => Ok(outcome),
+    }
+}
+
+async fn decide_for(
+    cluster: &Cluster,
+    target: &Target,
+    args: &args::Clear,
+    interrupt: &Interrupt,
+) -> Result<Outcome> {
+    let look_up = timeout(seconds(args.terms.timeout), look_up(cluster, target, args));
     let looked_up = interrupt.or(look_up).await?;
     let found =
         looked_up.ok().with_context(|| format!("no answer from {} in time", cluster.url))??;
@@ -62,14 +95,15 @@ enum Found {
 }
 
 /// A plain `clear NAME` reads nothing here, so it needs no rights beyond those on clearances.
-async fn look_up(cluster: &Cluster, args: &args::Clear) -> Result<Found> {
-    let (name, node) = match &args.node {
+async fn look_up(cluster: &Cluster, target: &Target, args: &args::Clear) -> Result<Found> {
+    let (name, node) = match target {
         Target::Name(name) if args.terms.wait.is_none() => (name.clone(), None),
         Target::Name(name) => (name.clone(), nodes::get(cluster, name).await?),
-        target @ Target::ProviderId(_) => {
+        Target::ProviderId(_) => {
             let all = nodes::list(cluster, ListParams::default()).await?;
-            let Some(node) = nodes::find(&all, target)? else {
-                return Ok(Found::Nothing(nodes::not_found(&all, target)));
+            let directory = Directory::new(&all);
+            let Some(node) = directory.find(target)? else {
+                return Ok(Found::Nothing(directory.not_found(target)));
             };
             (node.metadata.name.clone(), Some(node.clone()))
         }
@@ -107,14 +141,13 @@ pub async fn ask(
         return ask_once(cluster, spec, interrupt).await;
     };
 
-    let mut watch = workload::Watch::new(cluster, node, rule);
+    let mut watch = pods::Watch::new(cluster, node);
     let (mut earliest, deadline) = (Instant::now(), Instant::now() + wait);
     let mut pause = FIRST_PAUSE;
     loop {
-        interrupt.or(watch.until_empty(earliest, deadline)).await??;
+        interrupt.or(workload::until_empty(node, &mut watch, rule, earliest, deadline)).await??;
         let answer = ask_once(cluster, spec.clone(), interrupt).await?;
-        let busy = matches!(answer.outcome.reason, Reason::PodsPresent | Reason::PlacementInFlight);
-        if !busy || Instant::now() >= deadline {
+        if !answer.is_busy() || Instant::now() >= deadline {
             return Ok(answer);
         }
         note(format!("{node}: still waiting: {}", answer.outcome.message));
@@ -180,20 +213,4 @@ fn print(outcome: &Outcome, terms: &Terms) {
             "This stands for {ttl}. To keep the node instead: kubectl lastcall release {name}"
         ));
     }
-}
-
-pub async fn release(cluster: &Cluster, clearance: &str, format: Format) -> Result<Exit> {
-    let name = ["nodeclearance.lastcall.internal/", "nodeclearances/", "nodeclearance/"]
-        .iter()
-        .find_map(|prefix| clearance.strip_prefix(prefix))
-        .unwrap_or(clearance);
-    let released = cluster.lastcall.release(name).await?;
-    match format {
-        Format::Json => output::json(&json!({"name": name, "released": released})),
-        Format::Text if released => say(format!("Released {name}. Any cordon or taint stays.")),
-        Format::Text => {
-            say(format!("There is no clearance {name}. `kubectl get nodeclearances` lists them."));
-        }
-    }
-    Ok(if released { Exit::Success } else { Exit::Gone })
 }

@@ -1,19 +1,21 @@
 //! The connection to the API server. Every call has a deadline, and every list is paged.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::{GetParams, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::{Request, Status};
 use kube::{Config, Resource};
+use lastcall_api::list::{self, Odd};
 use lastcall_api::{MEMBER_LABEL, MemberInfo};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::args::Connection;
+use crate::output::{note, some_of};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const PAGE_SIZE: u32 = 500;
@@ -24,6 +26,34 @@ pub struct Cluster {
     pub kube: kube::Client,
     pub lastcall: lastcall_client::Client,
     pub url: String,
+    config: Config,
+    without_retries: OnceLock<kube::Client>,
+}
+
+pub struct Listing<T> {
+    pub items: Vec<T>,
+    /// What is wrong with each object that the API server accepted and that cannot be read.
+    pub odd: Vec<String>,
+}
+
+impl<T> Default for Listing<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), odd: Vec::new() }
+    }
+}
+
+impl<T> Listing<T> {
+    pub fn oddities(&self) -> Option<String> {
+        (!self.odd.is_empty()).then(|| some_of(&self.odd, self.odd.len()))
+    }
+
+    /// The readable objects, after a warning about any others.
+    pub fn warn(self) -> Vec<T> {
+        if let Some(oddities) = self.oddities() {
+            note(format!("warning: {oddities}"));
+        }
+        self.items
+    }
 }
 
 impl Cluster {
@@ -43,8 +73,22 @@ impl Cluster {
         };
         let config = config.context("no cluster to talk to; check --kubeconfig and --context")?;
         let url = config.cluster_url.to_string();
-        let kube = kube::Client::try_from(config).context("could not use the kubeconfig")?;
-        Ok(Self { lastcall: lastcall_client::Client::new(kube.clone()), kube, url })
+        let kube =
+            kube::Client::try_from(config.clone()).context("could not use the kubeconfig")?;
+        let lastcall = lastcall_client::Client::new(kube.clone());
+        Ok(Self { kube, lastcall, url, config, without_retries: OnceLock::new() })
+    }
+
+    /// For evictions, where 429 is an answer to show. It is made on demand, as that may run the
+    /// kubeconfig's credential program again.
+    pub fn without_retries(&self) -> Result<kube::Client> {
+        if let Some(client) = self.without_retries.get() {
+            return Ok(client.clone());
+        }
+        let mut config = self.config.clone();
+        config.default_retry = false;
+        let client = kube::Client::try_from(config)?;
+        Ok(self.without_retries.get_or_init(|| client).clone())
     }
 
     pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
@@ -68,45 +112,67 @@ impl Cluster {
         }
     }
 
-    /// Lists `K`s, keeping only the fields of `T`.
+    /// Lists `K`s, keeping only the fields of `T`. Any that cannot be read are named and left out.
     pub async fn list<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
         &self,
         namespace: Option<&str>,
         params: ListParams,
     ) -> Result<Vec<T>> {
-        #[derive(Deserialize)]
-        struct Page<T> {
-            metadata: ListMeta,
-            items: Option<Vec<T>>,
-        }
-        let request = Request::new(K::url_path(&(), namespace));
-        let mut params = params.limit(PAGE_SIZE);
-        let mut items = Vec::new();
-        while items.len() < MAX_LIST_ITEMS {
-            let page: Page<T> = self.call(self.kube.request(request.list(&params)?)).await?;
-            items.extend(page.items.into_iter().flatten());
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(items);
-            }
-        }
-        bail!("there are more than {MAX_LIST_ITEMS} {}", K::plural(&()))
+        self.listing::<K, T>(namespace, params).await.map(Listing::warn)
     }
 
-    pub async fn member_leases(&self, namespace: Option<&str>) -> Result<Vec<Lease>> {
-        self.list::<Lease, _>(namespace, labelled(&format!("{MEMBER_LABEL}=true"))).await
+    /// Like [`Self::list`], for a caller that reports the odd ones itself.
+    pub async fn listing<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
+        &self,
+        namespace: Option<&str>,
+        params: ListParams,
+    ) -> Result<Listing<T>> {
+        let request = Request::new(K::url_path(&(), namespace));
+        let fetch = |params: &ListParams| {
+            let request = request.list(params);
+            async { self.call(self.kube.request(request?)).await }
+        };
+        let mut listing = Listing::default();
+        let keep = |item: Result<T, Box<Odd>>| {
+            match item {
+                Ok(item) => listing.items.push(item),
+                Err(odd) => listing.odd.push(format!("{} {odd}", K::kind(&()))),
+            }
+            let is_bounded = listing.items.len() + listing.odd.len() <= MAX_LIST_ITEMS;
+            ensure!(is_bounded, "there are more than {MAX_LIST_ITEMS} {}", K::plural(&()));
+            Ok(())
+        };
+        list::each(params.limit(PAGE_SIZE), fetch, keep).await?;
+        Ok(listing)
+    }
+
+    /// The API server's clock, which is closer to every other party's than a laptop's is.
+    pub async fn server_time(&self) -> Result<Timestamp> {
+        let request = http::Request::get("/version").body(kube::client::Body::empty())?;
+        let response = self.call(self.kube.send(request)).await?;
+        if response.status() == http::StatusCode::UNAUTHORIZED {
+            bail!("{} does not accept your credentials", self.url);
+        }
+        let date = response.headers().get(http::header::DATE).map(http::HeaderValue::as_bytes);
+        let parser = jiff::fmt::rfc2822::DateTimeParser::new();
+        Ok(date.and_then(|date| parser.parse_timestamp(date).ok()).unwrap_or_else(Timestamp::now))
+    }
+
+    pub async fn member_leases(&self, namespace: Option<&str>) -> Result<Listing<Lease>> {
+        self.listing::<Lease, _>(namespace, labelled(&format!("{MEMBER_LABEL}=true"))).await
     }
 
     /// The server's settings, or the defaults if they cannot be read. No verdict rests on them.
     pub async fn settings(&self) -> MemberInfo {
-        settings_of(&self.member_leases(None).await.unwrap_or_default())
+        settings_of(&self.member_leases(None).await.unwrap_or_default().warn())
     }
 }
 
 /// The settings of the newest member.
 pub fn settings_of(leases: &[Lease]) -> MemberInfo {
-    let newest = leases.iter().max_by_key(|lease| &lease.metadata.creation_timestamp);
-    newest.and_then(MemberInfo::of).unwrap_or_default()
+    let members = leases.iter().filter_map(|lease| Some((lease, MemberInfo::of(lease)?)));
+    let newest = members.max_by_key(|(lease, _)| &lease.metadata.creation_timestamp);
+    newest.map(|(_, info)| info).unwrap_or_default()
 }
 
 pub fn labelled(selector: &str) -> ListParams {
@@ -114,7 +180,7 @@ pub fn labelled(selector: &str) -> ListParams {
 }
 
 /// The API server's refusal, if that is what `error` comes down to.
-fn status(error: &anyhow::Error) -> Option<&Status> {
+pub fn status(error: &anyhow::Error) -> Option<&Status> {
     error.root_cause().downcast_ref::<Box<Status>>().map(AsRef::as_ref)
 }
 

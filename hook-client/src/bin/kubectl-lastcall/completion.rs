@@ -74,7 +74,7 @@ mod tests {
     fn kubectl_is_offered_commands_flags_and_values() {
         let cases: [(&str, &[&str]); 5] = [
             ("re", &["release", "remove"]),
-            ("remove node-a --d", &["--dry-run"]),
+            ("remove node-a --dry", &["--dry-run"]),
             ("audit -o ", &["text", "json"]),
             ("completion z", &["zsh"]),
             ("remove node-a -- --d", &[]),

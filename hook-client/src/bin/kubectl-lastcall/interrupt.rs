@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, stderr};
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared, select_all};
+use futures::future::{BoxFuture, Shared, select, select_all};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Clone)]
@@ -24,6 +24,11 @@ impl Interrupt {
             select_all(signals.iter_mut().map(|signal| signal.recv().boxed())).await;
         };
         Ok(Self(any.boxed().shared()))
+    }
+
+    /// One that also arrives when `other` does.
+    pub fn or_when(&self, other: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(select(self.0.clone(), other.boxed()).map(drop).boxed().shared())
     }
 
     pub async fn arrived(&self) {

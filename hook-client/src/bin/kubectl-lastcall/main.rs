@@ -10,6 +10,9 @@ mod exit;
 mod interrupt;
 mod nodes;
 mod output;
+mod pods;
+mod progress;
+mod release;
 mod remove;
 mod target;
 mod workload;
@@ -46,8 +49,8 @@ async fn run(Args { command, connection, output }: Args) -> anyhow::Result<Exit>
     let connect = Cluster::connect(&connection);
     match command {
         Command::Clear(args) => clear::run(&connect.await?, args, output).await,
-        Command::Release(args) => clear::release(&connect.await?, &args.clearance, output).await,
-        Command::Remove(args) => remove::run(&connection, args, output).await,
+        Command::Release(args) => release::run(&connect.await?, &args.clearance, output).await,
+        Command::Remove(args) => Box::pin(remove::run(&connection, &args, output)).await,
         Command::Audit(args) => audit::run(&connect.await?, args, output).await,
         Command::Doctor(args) => doctor::run(&connect.await?, args, output).await,
         Command::Completion { shell } => {

@@ -1,50 +1,105 @@
-//! Finding and cordoning nodes.
+//! Finding and changing nodes.
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
-use kube::Api;
+use kube::Resource;
 use kube::api::{ListParams, Patch, PatchParams};
-use lastcall_rules::{Taint, TaintKeys};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use kube::core::Request;
+use lastcall_rules::TaintKeys;
+use lastcall_rules::identity::{Index, Match, near_matches};
+use lastcall_rules::pod::Condition;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::cluster::{Cluster, code};
 use crate::output::some_of;
 use crate::target::Target;
 
-/// How many edits away a name may be and still be offered as what was meant.
-const NEAR: usize = 2;
+/// A kubelet's status update, or another run, can come between reading a node and changing it.
+const UPDATE_TRIES: usize = 16;
 
-/// The few fields of a Node that the command line uses.
-#[derive(Clone, Debug, Default, Deserialize)]
+/// The few fields of a Node that the command line uses. No stored value makes them unreadable.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Node {
     pub metadata: NodeMeta,
     pub spec: NodeSpec,
+    status: NodeStatus,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeMeta {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
     pub creation_timestamp: Timestamp,
+    pub deletion_timestamp: Option<String>,
+    pub annotations: Annotations,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Annotations {
+    #[serde(rename = "lastcall.internal/removal")]
+    pub claim: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct NodeSpec {
     #[serde(rename = "providerID")]
     pub provider_id: String,
     pub unschedulable: bool,
-    pub taints: Vec<Taint>,
+    taints: Vec<Taint>,
+}
+
+/// Whole, since a patch replaces every taint of the node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Taint {
+    pub key: String,
+    pub value: String,
+    effect: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    time_added: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    conditions: Vec<Condition>,
 }
 
 impl Node {
     pub fn closing_taint(&self, keys: &TaintKeys) -> Option<&Taint> {
-        self.spec.taints.iter().find(|taint| keys.kind_of(taint).is_some())
+        self.spec.taints.iter().find(|Taint { key, effect, .. }| {
+            let (key, effect) = (key.clone(), effect.clone());
+            keys.kind_of(&lastcall_rules::Taint { key, effect, ..Default::default() }).is_some()
+        })
+    }
+
+    /// Whether it is Ready, and nothing says that it is going.
+    pub fn is_in_service(&self, keys: &TaintKeys) -> bool {
+        self.status.conditions.iter().any(|c| c.kind == "Ready" && c.status == "True")
+            && !self.spec.unschedulable
+            && self.metadata.deletion_timestamp.is_none()
+            && self.closing_taint(keys).is_none()
+    }
+
+    pub fn taint(&self, key: &str) -> Option<&Taint> {
+        self.spec.taints.iter().find(|taint| taint.key == key)
+    }
+
+    pub fn set_taint(&mut self, key: &str, value: &str, effect: &str) {
+        self.untaint(key);
+        let (key, value, effect) = (key.into(), value.into(), effect.into());
+        self.spec.taints.push(Taint { key, value, effect, time_added: None });
+    }
+
+    pub fn untaint(&mut self, key: &str) {
+        self.spec.taints.retain(|taint| taint.key != key);
     }
 }
 
@@ -57,74 +112,74 @@ pub async fn list(cluster: &Cluster, params: ListParams) -> Result<Vec<Node>> {
     cluster.list::<core::Node, _>(None, params).await.context("could not list nodes")
 }
 
-pub fn find<'a>(nodes: &'a [Node], target: &Target) -> Result<Option<&'a Node>> {
-    let id = match target {
-        Target::Name(name) => return Ok(nodes.iter().find(|node| node.metadata.name == *name)),
-        Target::ProviderId(id) => id,
-    };
-    let mut found: Vec<_> =
-        nodes.iter().filter(|node| node.spec.provider_id.eq_ignore_ascii_case(id)).collect();
-    if found.len() > 1 {
-        let names = some_of(found.iter().map(|node| &node.metadata.name), found.len());
-        bail!("several nodes have the provider ID {id} ({names}); name the one that you mean");
-    }
-    Ok(found.pop())
+/// Finds nodes by what the user wrote.
+pub struct Directory<'a> {
+    nodes: &'a [Node],
+    index: Index<&'a Node>,
 }
 
-/// Says that there is no such node, and what may have been meant.
-pub fn not_found(nodes: &[Node], target: &Target) -> String {
-    let typed = target.to_string();
-    let (what, of): (_, fn(&Node) -> &String) = match target {
-        Target::Name(_) => ("name", |node| &node.metadata.name),
-        Target::ProviderId(_) => ("provider ID", |node| &node.spec.provider_id),
-    };
-    let distance = |known: &str| {
-        // A host name without its domain, or an instance ID without its zone.
-        let abridged = known.split('.').next() == Some(&typed)
-            || known.rsplit('/').next() == typed.rsplit('/').next();
-        if abridged { 0 } else { strsim::damerau_levenshtein(known, &typed) }
-    };
-    let nearest = nodes.iter().map(of).map(|known| (distance(known), known)).min();
-    match nearest.filter(|(distance, _)| *distance <= NEAR) {
-        Some((_, near)) => format!("no node has the {what} {typed}; did you mean {near}?"),
-        None => format!("no node has the {what} {typed}"),
+impl<'a> Directory<'a> {
+    pub fn new(nodes: &'a [Node]) -> Self {
+        let entries =
+            nodes.iter().map(|node| (&*node.metadata.name, &*node.spec.provider_id, node));
+        Self { nodes, index: Index::new(entries) }
     }
-}
 
-/// Cordons the node if it is still as it was read, so that the cordon is known to be this run's.
-/// `false` means that it has changed or gone.
-pub async fn cordon(cluster: &Cluster, node: &Node) -> Result<bool> {
-    let unchanged = json!({"resourceVersion": node.metadata.resource_version});
-    match set_unschedulable(cluster, node, unchanged, true).await {
-        Ok(()) => Ok(true),
-        Err(error) if matches!(code(&error), Some(404 | 409)) => Ok(false),
-        Err(error) => Err(error.context(format!("could not cordon {}", node.metadata.name))),
+    pub fn find(&self, target: &Target) -> Result<Option<&'a Node>> {
+        match self.index.find(&target.to_string()) {
+            Match::None => Ok(None),
+            Match::One(node) => Ok(Some(node)),
+            Match::Unsure(nodes) => bail!(
+                "the ID {target} does not single out a machine (it fits {}); give the node's name",
+                some_of(nodes.iter().map(|node| &node.metadata.name), nodes.len())
+            ),
+        }
+    }
+
+    /// Says that there is no such node, and what may have been meant.
+    pub fn not_found(&self, target: &Target) -> String {
+        let (what, of): (_, fn(&Node) -> &str) = match target {
+            Target::Name(_) => ("name", |node| &node.metadata.name),
+            Target::ProviderId(_) => ("provider ID", |node| &node.spec.provider_id),
+        };
+        match near_matches(&target.to_string(), self.nodes.iter().map(of)).first() {
+            Some(near) => format!("no node has the {what} {target}; did you mean {near}?"),
+            None => format!("no node has the {what} {target}"),
+        }
     }
 }
 
-/// Uncordons the node, unless it has gone or another has taken its name.
-pub async fn uncordon(cluster: &Cluster, node: &Node) -> Result<()> {
-    let same_node = json!({"uid": node.metadata.uid});
-    let Err(error) = set_unschedulable(cluster, node, same_node, false).await else {
-        return Ok(());
-    };
-    match get(cluster, &node.metadata.name).await {
-        Ok(None) => Ok(()),
-        Ok(Some(now)) if now.metadata.uid != node.metadata.uid || !now.spec.unschedulable => Ok(()),
-        _ => Err(error.context(format!("could not uncordon {}", node.metadata.name))),
-    }
-}
-
-async fn set_unschedulable(
+/// Reads the node, lets `edit` change its claim, cordon and taints, and stores that only if nobody
+/// else changed it meanwhile. `None` means that it has gone, or that another has taken its name.
+pub async fn update<T>(
     cluster: &Cluster,
     node: &Node,
-    precondition: Value,
-    unschedulable: bool,
-) -> Result<()> {
-    let patch = json!({"metadata": precondition, "spec": {"unschedulable": unschedulable}});
+    mut edit: impl FnMut(&mut Node) -> T,
+) -> Result<Option<T>> {
+    let name = &node.metadata.name;
     let params =
         PatchParams { field_manager: Some("kubectl-lastcall".into()), ..Default::default() };
-    let api = Api::<core::Node>::all(cluster.kube.clone());
-    cluster.call(api.patch_metadata(&node.metadata.name, &params, &Patch::Merge(patch))).await?;
-    Ok(())
+    for _ in 0..UPDATE_TRIES {
+        let stored = get(cluster, name).await?;
+        let Some(stored) = stored.filter(|stored| stored.metadata.uid == node.metadata.uid) else {
+            return Ok(None);
+        };
+        let mut edited = stored.clone();
+        let result = edit(&mut edited);
+        if edited == stored {
+            return Ok(Some(result));
+        }
+        let Node { metadata, spec, .. } = edited;
+        let patch = json!({
+            "metadata": {"resourceVersion": metadata.resource_version, "annotations": metadata.annotations},
+            "spec": {"unschedulable": spec.unschedulable, "taints": spec.taints},
+        });
+        let request = Request::new(core::Node::url_path(&(), None));
+        let request = request.patch(name, &params, &Patch::Merge(patch))?;
+        match cluster.call(cluster.kube.request::<IgnoredAny>(request)).await {
+            Err(error) if matches!(code(&error), Some(404 | 409)) => {}
+            patched => return patched.map(|_| Some(result)),
+        }
+    }
+    bail!("node {name} kept changing")
 }

@@ -2,17 +2,14 @@
 //! Results go to standard output; progress and errors go to standard error.
 
 use std::fmt::Display;
-use std::io::{IsTerminal, Write, stderr, stdout};
-use std::time::{Duration, Instant};
+use std::io::{Write, stderr, stdout};
 
 use lastcall_rules::text::plain;
 use serde::Serialize;
 
+use crate::progress;
+
 const MAX_LINE_BYTES: usize = 4096;
-/// A progress line is overwritten in place, which works only if it does not wrap.
-const MAX_PROGRESS_BYTES: usize = 79;
-/// In a log, where every update is a new line.
-const LOG_PROGRESS_EVERY: Duration = Duration::from_secs(2);
 const NAMES_SHOWN: usize = 3;
 
 // Write errors are dropped throughout: a closed pipe must not stop a clean-up or change a verdict.
@@ -22,7 +19,9 @@ pub fn say(line: impl AsRef<str>) {
 }
 
 pub fn note(line: impl AsRef<str>) {
-    let _ = writeln!(stderr(), "{}", plain(line.as_ref(), MAX_LINE_BYTES));
+    // In one write, so that a command's output cannot land in the middle.
+    let line = plain(line.as_ref(), MAX_LINE_BYTES) + "\n";
+    progress::above(|| drop(stderr().write_all(line.as_bytes())));
 }
 
 pub fn json(value: &impl Serialize) {
@@ -53,45 +52,5 @@ pub fn some_of(names: impl IntoIterator<Item = impl Display>, total: usize) -> S
     match total.saturating_sub(shown.len()) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
-    }
-}
-
-/// `text` as one word that can be pasted into a shell.
-pub fn shell_word(text: &str) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:@=".contains(c);
-    if !text.is_empty() && text.chars().all(is_plain) {
-        text.to_owned()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
-}
-
-/// One line that says what is being waited for. On a terminal it is gone once this is dropped.
-#[derive(Default)]
-pub struct Progress {
-    shown: Option<(String, Instant)>,
-}
-
-impl Progress {
-    pub fn show(&mut self, line: String) {
-        let on_terminal = stderr().is_terminal();
-        let too_soon = |at: &Instant| !on_terminal && at.elapsed() < LOG_PROGRESS_EVERY;
-        if self.shown.as_ref().is_some_and(|(shown, at)| *shown == line || too_soon(at)) {
-            return;
-        }
-        if on_terminal {
-            let _ = write!(stderr(), "\r\x1b[K{}", plain(&line, MAX_PROGRESS_BYTES));
-        } else {
-            note(&line);
-        }
-        self.shown = Some((line, Instant::now()));
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if self.shown.is_some() && stderr().is_terminal() {
-            let _ = write!(stderr(), "\r\x1b[K");
-        }
     }
 }

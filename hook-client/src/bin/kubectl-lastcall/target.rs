@@ -8,6 +8,7 @@ const MAX_PROVIDER_ID_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
+    /// Or an ID that looks like one, such as `i-0123456789abcdef0`.
     Name(String),
     ProviderId(String),
 }
@@ -15,7 +16,8 @@ pub enum Target {
 impl Target {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         let text = text.trim();
-        let is_provider_id = text.contains("://")
+        let is_azure_resource = text.to_ascii_lowercase().starts_with("/subscriptions/");
+        let is_provider_id = (text.contains("://") || is_azure_resource)
             && text.len() <= MAX_PROVIDER_ID_BYTES
             && text.bytes().all(|byte| byte.is_ascii_graphic());
         if is_provider_id {

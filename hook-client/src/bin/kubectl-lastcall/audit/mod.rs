@@ -15,7 +15,7 @@ use serde_json::json;
 use self::timeline::Totals;
 pub use self::timeline::{Entry, Kind};
 use crate::args::{Audit, Format};
-use crate::cluster::{Cluster, code, explain, labelled};
+use crate::cluster::{Cluster, Listing, code, explain, labelled};
 use crate::exit::Exit;
 use crate::output::{self, counted, say, some_of};
 
@@ -29,17 +29,22 @@ struct Source {
     oldest: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     note: Option<String>,
+    /// Records that were left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unreadable: Option<String>,
 }
 
 impl Source {
-    fn of<K: Resource>(records: Result<Vec<K>>, note: Option<String>) -> (Vec<K>, Self) {
+    fn of<K: Resource>(records: Result<Listing<K>>, note: Option<String>) -> (Vec<K>, Self) {
         match records {
             Ok(records) => {
+                let (unreadable, records) = (records.oddities(), records.items);
                 let oldest = records.iter().filter_map(|r| Some(r.creation_timestamp()?.0)).min();
-                (records, Self { readable: true, oldest, note })
+                (records, Self { readable: true, oldest, note, unreadable })
             }
             Err(error) => {
-                (Vec::new(), Self { readable: false, oldest: None, note: Some(explain(&error)) })
+                let note = Some(explain(&error));
+                (Vec::new(), Self { readable: false, oldest: None, note, unreadable: None })
             }
         }
     }
@@ -51,6 +56,9 @@ impl Source {
             (true, None) => format!("  {name} none ({note})"),
             (true, Some(oldest)) => format!("  {name} back to {oldest} ({note})"),
         });
+        if let Some(unreadable) = &self.unreadable {
+            say(format!("    left out: {unreadable}"));
+        }
     }
 }
 
@@ -85,8 +93,8 @@ pub async fn run(cluster: &Cluster, filter: Audit, format: Format) -> Result<Exi
     Ok(Exit::Success)
 }
 
-pub async fn events(cluster: &Cluster, namespace: Option<&str>) -> Result<Vec<Event>> {
-    cluster.list::<Event, _>(namespace, labelled(&format!("{EVENT_LABEL}=true"))).await
+pub async fn events(cluster: &Cluster, namespace: Option<&str>) -> Result<Listing<Event>> {
+    cluster.listing::<Event, _>(namespace, labelled(&format!("{EVENT_LABEL}=true"))).await
 }
 
 async fn read_events(cluster: &Cluster, filter: &Audit) -> (Vec<Event>, Source) {
@@ -101,8 +109,8 @@ async fn read_events(cluster: &Cluster, filter: &Audit) -> (Vec<Event>, Source) 
     Source::of(wanted, None)
 }
 
-pub async fn clearances(cluster: &Cluster) -> Result<Vec<NodeClearance>> {
-    match cluster.list::<NodeClearance, _>(None, ListParams::default()).await {
+pub async fn clearances(cluster: &Cluster) -> Result<Listing<NodeClearance>> {
+    match cluster.listing::<NodeClearance, _>(None, ListParams::default()).await {
         Err(error) if code(&error) == Some(404) => bail!(lastcall_client::Error::NotInstalled),
         listed => listed,
     }

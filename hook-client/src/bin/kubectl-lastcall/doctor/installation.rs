@@ -14,7 +14,7 @@ use lastcall_client::NodeClearance;
 use serde_json::json;
 
 use super::finding::{Check, Finding};
-use crate::cluster::{Cluster, labelled};
+use crate::cluster::{Cluster, Listing, labelled};
 use crate::output::{counted, some_of};
 
 const OURS: &str = "app.kubernetes.io/name=lastcall";
@@ -37,7 +37,7 @@ pub struct Installation {
     pub namespace: Option<String>,
     pub configuration: Result<Option<ValidatingWebhookConfiguration>>,
     pub deployment: Result<Option<Deployment>>,
-    pub leases: Result<Vec<Lease>>,
+    pub leases: Result<Listing<Lease>>,
 }
 
 impl Installation {
@@ -47,7 +47,7 @@ impl Installation {
             let mut webhooks = configuration.webhooks.iter().flatten();
             webhooks.find_map(|webhook| Some(webhook.client_config.service.clone()?.namespace))
         };
-        let now = server_time(cluster).await?;
+        let now = cluster.server_time().await?;
         let configurations =
             cluster.list::<ValidatingWebhookConfiguration, _>(None, labelled(OURS));
         let configuration = configurations.await.map(|all| {
@@ -62,13 +62,17 @@ impl Installation {
         namespace = namespace.or_else(|| deployment.as_ref().ok()?.as_ref()?.namespace());
 
         let leases = cluster.member_leases(namespace.as_deref()).await;
-        namespace = namespace.or_else(|| leases.as_ref().ok()?.first()?.namespace());
+        namespace = namespace.or_else(|| leases.as_ref().ok()?.items.first()?.namespace());
         Ok(Self { now, namespace, configuration, deployment, leases })
     }
 
     pub fn is_absent(&self) -> bool {
         matches!((&self.configuration, &self.deployment), (Ok(None), Ok(None)))
-            && self.leases.as_ref().is_ok_and(Vec::is_empty)
+            && self.leases.as_ref().is_ok_and(|leases| leases.items.is_empty())
+    }
+
+    pub fn readable_leases(&self) -> &[Lease] {
+        self.leases.as_ref().map_or(&[], |leases| &leases.items)
     }
 
     pub fn webhooks(&self) -> impl Iterator<Item = &ValidatingWebhook> {
@@ -156,7 +160,7 @@ impl Installation {
     }
 }
 
-pub fn check_crd(clearances: &Result<Vec<NodeClearance>>) -> Finding {
+pub fn check_crd(clearances: &Result<Listing<NodeClearance>>) -> Finding {
     let check = Check("crd");
     match clearances {
         Ok(_) => check.ok("nodeclearances.lastcall.internal is served"),
@@ -169,6 +173,14 @@ pub fn check_crd(clearances: &Result<Vec<NodeClearance>>) -> Finding {
     }
 }
 
+/// Shown only if there is one.
+pub fn check_odd_clearances(clearances: &Result<Listing<NodeClearance>>) -> Option<Finding> {
+    Some(Check("clearances").failed(
+        clearances.as_ref().ok()?.oddities()?,
+        "it gets no verdict; run `kubectl delete nodeclearance NAME`, and mend whatever wrote it",
+    ))
+}
+
 pub fn covers(webhook: &ValidatingWebhook, resource: &str) -> bool {
     let mut resources = webhook.rules.iter().flatten().flat_map(|r| r.resources.iter().flatten());
     resources.any(|covered| covered == resource)
@@ -179,15 +191,4 @@ fn is_the_server(deployment: &Deployment) -> bool {
     let pod = deployment.spec.iter().filter_map(|spec| spec.template.spec.as_ref());
     let mut ports = pod.flat_map(|pod| &pod.containers).flat_map(|c| c.ports.iter().flatten());
     ports.any(|port| port.name.as_deref() == Some("https"))
-}
-
-async fn server_time(cluster: &Cluster) -> Result<Timestamp> {
-    let request = http::Request::get("/version").body(kube::client::Body::empty())?;
-    let response = cluster.call(cluster.kube.send(request)).await?;
-    if response.status() == http::StatusCode::UNAUTHORIZED {
-        anyhow::bail!("{} does not accept your credentials", cluster.url);
-    }
-    let date = response.headers().get(http::header::DATE).map(http::HeaderValue::as_bytes);
-    let parser = jiff::fmt::rfc2822::DateTimeParser::new();
-    Ok(date.and_then(|date| parser.parse_timestamp(date).ok()).unwrap_or_else(Timestamp::now))
 }

@@ -44,9 +44,16 @@ impl Members {
     }
 
     pub fn check(&self, installation: &Installation) -> Vec<Finding> {
-        if let Err(error) = &installation.leases {
-            return vec![CHECK.unreadable(error)];
-        }
+        let odd = match &installation.leases {
+            Ok(leases) => leases.oddities(),
+            Err(error) => return vec![CHECK.unreadable(error)],
+        };
+        let delete = installation.kubectl("delete lease NAME");
+        let odd = odd.map(|odd| CHECK.warning(odd, format!("no replica wrote that; run {delete}")));
+        self.check_readable(installation).into_iter().chain(odd).collect()
+    }
+
+    fn check_readable(&self, installation: &Installation) -> Vec<Finding> {
         let logs = installation.logs();
         let serving: Vec<_> = self.serving().collect();
         let Some(first) = serving.first() else {

@@ -19,9 +19,10 @@ use self::finding::{Check, Finding, Status};
 use self::installation::Installation;
 use self::members::Members;
 use crate::args::{Doctor, Format};
-use crate::cluster::{Cluster, explain, settings_of};
+use crate::cluster::{Cluster, Listing, explain, settings_of};
 use crate::exit::Exit;
-use crate::output::{self, Progress, counted, say};
+use crate::output::{self, counted, say};
+use crate::progress::Progress;
 use crate::{audit, nodes};
 
 const CHECK_AGAIN: Duration = Duration::from_secs(1);
@@ -75,7 +76,7 @@ async fn until_well(cluster: &Cluster, args: &Doctor) -> Result<Examination> {
 
 async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examination> {
     let installation = Installation::find(cluster, namespace).await?;
-    let leases = installation.leases.as_deref().unwrap_or_default();
+    let leases = installation.readable_leases();
     let members = Members::of(leases, installation.now);
     if installation.is_absent() {
         let place = namespace.map_or("this cluster".into(), |name| format!("namespace {name}"));
@@ -98,6 +99,7 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
     );
     let mut findings =
         vec![installation::check_crd(&clearances), installation.check_deployment(), rbac];
+    findings.extend(installation::check_odd_clearances(&clearances));
     findings.extend(members.check(&installation));
     findings.extend(path);
     Ok(Examination { installation, members, findings })
@@ -114,9 +116,10 @@ async fn survey(cluster: &Cluster, installation: &Installation, members: &Member
         audit::clearances(cluster),
         audit::events(cluster, None),
     );
-    let keys = settings_of(installation.leases.as_deref().unwrap_or_default()).taints;
+    let keys = settings_of(installation.readable_leases()).taints;
+    let events = events.map(Listing::warn);
     findings.extend([
-        activity::closed_nodes(&nodes, &clearances.unwrap_or_default(), members, &keys),
+        activity::closed_nodes(&nodes, &clearances.unwrap_or_default().items, members, &keys),
         activity::stuck_taints(members),
         activity::denied_pods(&events, installation.now),
     ]);

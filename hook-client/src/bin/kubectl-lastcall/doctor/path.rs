@@ -17,6 +17,7 @@ use serde::de::IgnoredAny;
 use super::finding::{Check, Finding, Status};
 use super::installation::{Installation, REINSTALL, covers};
 use super::members::Members;
+use super::strict;
 use crate::cluster::{Cluster, code, explain};
 
 pub const CANARY: Check = Check("canary");
@@ -40,7 +41,15 @@ pub async fn check(
     }
     let no_replica = installation.leases.is_ok() && members.serving().next().is_none();
     let explained = no_replica || findings.iter().any(|finding| finding.status == Status::Failed);
-    findings.push(canary(cluster, canary_namespace, explained).await);
+    let sent = send_canary(cluster, canary_namespace).await;
+    let canary = canary(&sent, canary_namespace, explained);
+    // A canary in a critical namespace fails open, so its answer alone does not show the blockage.
+    let is_blocking = explain(&sent).contains("failed calling webhook")
+        || (no_replica && canary.status != Status::Ok);
+    if is_blocking && strict::is_strict(installation) {
+        findings.push(strict::blocking(installation));
+    }
+    findings.push(canary);
     findings
 }
 
@@ -60,7 +69,7 @@ fn configuration(installation: &Installation) -> Finding {
     if let Some(open) = ["pods/binding", "bindings", "pods"].into_iter().find(|r| !covered(r)) {
         return check.failed(format!("{name} was edited, and does not cover {open}"), REINSTALL);
     }
-    let fails = if super::strict::is_strict(installation) { "closed (strict)" } else { "open" };
+    let fails = if strict::is_strict(installation) { "closed (strict)" } else { "open" };
     let gate = if covered("nodes") { "on" } else { "off" };
     check.ok(format!("{name}: placements fail {fails}, and the taint gate is {gate}"))
 }
@@ -115,12 +124,16 @@ fn verify(roots: &Arc<RootCertStore>, chain: &str, host: &str) -> Result<()> {
     }
 }
 
-async fn canary(cluster: &Cluster, namespace: &str, explained: bool) -> Finding {
+/// The canary is always refused, by lastcall or by something else.
+async fn send_canary(cluster: &Cluster, namespace: &str) -> anyhow::Error {
     let pods = Api::<Pod>::namespaced(cluster.kube.clone(), namespace);
     let (dry_run, binding) = (PostParams { dry_run: true, field_manager: None }, canary_binding());
     let sent = pods.create_subresource::<_, IgnoredAny>("binding", CANARY_POD, &dry_run, &binding);
-    let error = cluster.call(sent).await.err().unwrap_or_else(|| anyhow!("it was allowed"));
-    let answer = explain(&error);
+    cluster.call(sent).await.err().unwrap_or_else(|| anyhow!("it was allowed"))
+}
+
+fn canary(error: &anyhow::Error, namespace: &str, explained: bool) -> Finding {
+    let answer = explain(error);
     if answer.contains(CANARY_MESSAGE) {
         return CANARY.ok("a dry-run binding reached the placement gate");
     }
@@ -128,10 +141,14 @@ async fn canary(cluster: &Cluster, namespace: &str, explained: bool) -> Finding 
         let fix = "create it, or set canaryNamespace to an ordinary namespace";
         return CANARY.failed(format!("its namespace {namespace} does not exist"), fix);
     }
-    if code(&error) == Some(403) && answer.contains("cannot create resource") {
+    if answer.contains("because it is being terminated") {
+        let fix = "create it again once it is gone, or set canaryNamespace to another namespace";
+        return CANARY.failed(format!("its namespace {namespace} is being deleted"), fix);
+    }
+    if code(error) == Some(403) && answer.contains("cannot create resource") {
         return CANARY.skipped(answer);
     }
-    let problem = if code(&error) == Some(404) {
+    let problem = if code(error) == Some(404) {
         "a dry-run binding went past lastcall, so placements are not being checked".into()
     } else {
         format!("a dry-run binding did not reach lastcall: {answer}")

@@ -26,6 +26,20 @@ pub fn is_strict(installation: &Installation) -> bool {
     installation.placement_webhooks().any(fails_closed)
 }
 
+pub fn blocking(installation: &Installation) -> Finding {
+    let name = installation.configuration.iter().flatten().map(ResourceExt::name_any);
+    Check("strict").failed(
+        "strict mode is blocking pods: none outside criticalNamespaces can be placed while \
+         lastcall does not answer",
+        format!(
+            "mend the other failures, or break glass: `kubectl label namespace NAME \
+             lastcall.internal/ignore=true` frees one namespace, and `kubectl delete \
+             validatingwebhookconfiguration {}` frees all",
+            name.collect::<String>()
+        ),
+    )
+}
+
 pub async fn check(cluster: &Cluster, installation: &Installation) -> Finding {
     let check = Check("strict");
     match exposed(cluster, installation).await {

@@ -1,115 +1,143 @@
-//! Removing one node: cordon, clear, run the command, and undo what is safe to undo.
+//! Removing one node: claim, drain, clear, run the command, and undo what is safe to undo.
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use lastcall_api::seconds;
 use lastcall_client::{Outcome, Verdict};
-use lastcall_rules::WorkloadRule;
-use serde::Serialize;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 
-use super::command::{Command, Running};
-use super::selection::{Candidate, Fate};
-use crate::args::{Connection, Terms};
-use crate::clear::{self, Answer};
-use crate::cluster::{Cluster, code, explain};
-use crate::interrupt::Interrupt;
-use crate::nodes::{self, Node};
-use crate::output::{counted, note, shell_word, some_of};
-use crate::workload;
+use super::candidates::Candidate;
+use super::claim::{Claim, GivenBack, Stage};
+use super::command::Command;
+use super::drain::{Busy, Drain, Drainer};
+use super::hold::{Ending, GONE, Hold, Holder};
+use super::plan::{Fate, Plan};
+use super::rehearsal::rehearse;
+use super::report::{Report, busy_with};
+use super::supervise::{STOP_GRACE, permission_lost, supervise};
+use super::turn::Turn;
+use crate::args::{self, Connection, Terms};
+use crate::clear::{self, Answer, FIRST_PAUSE, LONGEST_PAUSE};
+use crate::cluster::explain;
+use crate::interrupt::{Interrupt, Interrupted};
+use crate::nodes::Node;
+use crate::output::note;
 
-/// A kubelet's status update can come between reading a node and cordoning it.
-const CORDON_TRIES: usize = 8;
-/// From SIGTERM to SIGKILL.
-const STOP_GRACE: Duration = Duration::from_secs(2);
-const GONE_NODE_POLL: Duration = Duration::from_secs(1);
-const GONE: &str = "it was deleted or replaced after this run began";
-
-/// One row of the final table.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Report {
-    pub node: String,
-    pub result: Fate,
-    pub message: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub clearance: Option<Outcome>,
-    /// Commands that put the node back as it was, where this run has not.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub undo: Vec<String>,
-}
-
-impl Report {
-    pub fn new(candidate: &Candidate, result: Fate, message: impl Into<String>) -> Self {
-        let node = match candidate {
-            Candidate::Found(node) => node.metadata.name.clone(),
-            Candidate::Missing { given, .. } => given.clone(),
-        };
-        Self { node, result, message: message.into(), clearance: None, undo: Vec::new() }
-    }
-}
+/// How long `--drain` waits for marked jobs unless `--wait` says otherwise.
+const DEFAULT_JOB_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct Remover<'a> {
-    pub cluster: &'a Cluster,
+    pub args: &'a args::Remove,
     pub connection: &'a Connection,
-    pub terms: &'a Terms,
-    pub rule: WorkloadRule,
-    pub command: Command,
+    pub holder: Holder<'a>,
+    pub drainer: Drainer<'a>,
+    /// A dry run has none.
+    pub command: Option<Command>,
     pub interrupt: Interrupt,
 }
 
 /// What an attempt has done so far.
 #[derive(Default)]
 struct Changes {
-    cordoned: bool,
+    hold: Hold,
+    evicted: Vec<String>,
     outcome: Option<Outcome>,
     command_started: bool,
 }
 
 impl Remover<'_> {
-    /// What [`Self::remove`] would do if no pod came or went.
-    pub async fn rehearse(&self, candidate: &Candidate) -> Report {
+    pub async fn attempt(&self, candidate: &Candidate, turn: &Turn<'_>) -> Report {
         let node = match candidate {
             Candidate::Found(node) => node,
             Candidate::Missing { why, .. } => return Report::new(candidate, Fate::Gone, why),
         };
-        let pods =
-            self.interrupt.or(workload::on_node(self.cluster, &node.metadata.name, self.rule));
-        match pods.await.unwrap_or_else(|interrupted| Err(interrupted.into())) {
-            Ok(pods) if pods.is_empty() => Report::new(candidate, Fate::WouldRemove, "no workload"),
-            Ok(pods) => Report::new(candidate, Fate::Busy, busy_with(&pods, pods.len())),
-            Err(error) => Report::new(candidate, Fate::Failed, explain(&error)),
-        }
-    }
+        let mut report = Report::new(candidate, Fate::Failed, "");
+        let Some(command) = &self.command else {
+            let rehearsed = self.interrupt.or(rehearse(self, node, &mut report)).await;
+            return match rehearsed.unwrap_or_else(|interrupted| Err(interrupted.into())) {
+                Ok(()) => report,
+                Err(error) => Report::new(candidate, Fate::Failed, explain(&error)),
+            };
+        };
 
-    pub async fn remove(&self, candidate: &Candidate) -> Report {
-        let node = match candidate {
-            Candidate::Found(node) => node,
-            Candidate::Missing { why, .. } => return Report::new(candidate, Fate::Gone, why),
-        };
         let mut changes = Changes::default();
-        let (fate, message) = self
-            .try_remove(node, &mut changes)
-            .await
-            .unwrap_or_else(|error| (Fate::Failed, explain(&error)));
-        let mut report = Report::new(candidate, fate, message);
-        if fate != Fate::Removed {
+        (report.result, report.message) = self.try_remove(node, command, turn, &mut changes).await;
+        match report.result {
+            // At once, so that no other node's command starts while this one is put back.
+            Fate::Failed => turn.plan.send_modify(Plan::stop),
+            Fate::Unknown if !changes.evicted.is_empty() => {
+                note("no more nodes are drained, since lastcall gave no verdict for a drained one");
+                turn.plan.send_modify(Plan::wind_down);
+            }
+            Fate::Unfinished => {
+                let cordoned = Claim::on(node).is_none_or(|claim| claim.cordoned);
+                report.leave_closed(self.connection, cordoned);
+            }
+            _ => {}
+        }
+        if report.result == Fate::Removed {
+            if let Err(error) = self.holder.renew(node, Some(Stage::Removed)).await {
+                let why = explain(&error);
+                note(format!("{}: later runs will take it for unfinished: {why}", report.node));
+            }
+        } else if changes.hold.claimed {
             self.undo(node, &changes, &mut report).await;
         }
-        report.clearance = changes.outcome;
-        report
+        Report { clearance: changes.outcome, evicted: changes.evicted, ..report }
     }
 
-    async fn try_remove(&self, node: &Node, changes: &mut Changes) -> Result<(Fate, String)> {
-        let name = &node.metadata.name;
-        if !self.cordon(node, &mut changes.cordoned).await? {
-            return Ok((Fate::Gone, GONE.into()));
+    async fn try_remove(
+        &self,
+        node: &Node,
+        command: &Command,
+        turn: &Turn<'_>,
+        changes: &mut Changes,
+    ) -> Ending {
+        let (loss, mut news) = watch::channel(None);
+        let claim_gone = async move { drop(news.wait_for(Option::is_some).await) };
+        let stop = &self.interrupt.or_when(turn.run_stopped()).or_when(claim_gone);
+        let work = async {
+            if let Some(skipped) = self.holder.take(node, &mut changes.hold, turn, stop).await? {
+                return Ok(skipped);
+            }
+            tokio::select! {
+                ending = self.clear_and_run(node, command, turn, changes, stop) => ending,
+                never = self.holder.keep(node, |ending| drop(loss.send_replace(Some(ending)))) => never,
+            }
+        };
+        match Box::pin(work).await {
+            Ok(ending) => ending,
+            Err(error) if error.is::<Interrupted>() && self.interrupt.check().await.is_ok() => {
+                let stopped = (Fate::NotTried, "given up, as the run stopped".into());
+                loss.borrow().clone().unwrap_or(stopped)
+            }
+            Err(error) => (Fate::Failed, explain(&error)),
         }
-        let uid = Some(node.metadata.uid.clone());
-        let Answer { outcome, expires } =
-            clear::ask(self.cluster, name, uid, self.terms, Some(self.rule), &self.interrupt)
-                .await?;
+    }
+
+    /// `stop` ends this only until the command starts.
+    async fn clear_and_run(
+        &self,
+        node: &Node,
+        command: &Command,
+        turn: &Turn<'_>,
+        changes: &mut Changes,
+        stop: &Interrupt,
+    ) -> Result<Ending> {
+        let (name, terms) = (&node.metadata.name, &self.args.terms);
+        let mut drain = self.drainer.begin(name, turn, terms.wait.unwrap_or(DEFAULT_JOB_WAIT));
+        let answer = if self.args.drain.drain {
+            self.drain_and_ask(node, &mut drain, stop).await
+        } else {
+            self.wait_and_ask(node, &mut drain, stop).await
+        };
+        changes.evicted = drain.into_evicted();
+        let Answer { outcome, expires } = match answer? {
+            Ok(answer) => answer,
+            Err(why) => return Ok((Fate::Busy, why)),
+        };
         let outcome = changes.outcome.insert(outcome);
         let clearance = match (outcome.verdict, &outcome.name) {
             (Verdict::Safe, Some(clearance)) => clearance,
@@ -122,119 +150,92 @@ impl Remover<'_> {
             _ => return Ok((Fate::Unknown, outcome.message.clone())),
         };
 
+        if let Some(ending) = self.holder.renew(node, Some(Stage::Started)).await? {
+            return Ok(ending);
+        }
         // The command must be dead, not just told to stop, by the time that the TTL is up.
-        let grace = STOP_GRACE.min(seconds(self.terms.ttl) / 4);
+        let grace = STOP_GRACE.min(seconds(terms.ttl) / 4);
         if Instant::now() + grace >= expires {
             return Ok((Fate::Unknown, "the verdict took nearly all of --ttl; raise it".into()));
         }
-        self.interrupt.check().await?;
-        note(format!("{name}: Safe; running {}", self.command.name()));
-        let running = self.command.start(node)?;
+        stop.check().await?;
+        note(format!("{name}: Safe; running {}", command.name()));
+        let running = command.start(node)?;
         changes.command_started = true;
-        self.supervise(running, self.permission_lost(node, clearance, expires - grace), grace)
-            .await?;
-        Ok((Fate::Removed, format!("{} succeeded", self.command.name())))
+        let lost = permission_lost(self.holder.cluster, node, clearance, expires - grace);
+        supervise(command.name(), running, lost, grace, &self.interrupt).await?;
+        Ok((Fate::Removed, format!("{} succeeded", command.name())))
     }
 
-    /// `false` means that the node is gone. Sets `ours` if this run may have cordoned it.
-    async fn cordon(&self, node: &Node, ours: &mut bool) -> Result<bool> {
-        let name = &node.metadata.name;
-        for _ in 0..CORDON_TRIES {
-            let now = self.interrupt.or(nodes::get(self.cluster, name)).await??;
-            let Some(now) = now.filter(|now| now.metadata.uid == node.metadata.uid) else {
-                return Ok(false);
-            };
-            if now.spec.unschedulable {
-                return Ok(true);
-            }
-            let cordoned = nodes::cordon(self.cluster, &now).await;
-            // A write that was not refused may have been stored, even if its answer was lost.
-            *ours =
-                cordoned.as_ref().map_or_else(|e| !matches!(code(e), Some(400..500)), |&done| done);
-            if cordoned? {
-                note(format!("{name}: cordoned"));
-                return Ok(true);
-            }
-        }
-        bail!("could not cordon {name}: it kept changing")
-    }
-
-    async fn supervise(
+    async fn drain_and_ask(
         &self,
-        mut running: Running,
-        permission_lost: impl Future<Output = String>,
-        grace: Duration,
-    ) -> Result<()> {
-        let name = self.command.name();
-        let why = tokio::select! {
-            biased;
-            status = running.finished() => match status? {
-                status if status.success() => return Ok(()),
-                status => format!("{name} failed ({status})"),
-            },
-            () = self.interrupt.arrived() => format!("interrupted, so {name} was stopped"),
-            why = permission_lost => format!("{why}, so {name} was stopped"),
-        };
-        running.stop(grace).await;
-        bail!(why)
+        node: &Node,
+        drain: &mut Drain<'_>,
+        stop: &Interrupt,
+    ) -> Result<Result<Answer, Busy>> {
+        let name = &node.metadata.name;
+        if let Some(why) = stop.or(self.drainer.check(name)).await?? {
+            return Ok(Err(why));
+        }
+        let mut pause = FIRST_PAUSE;
+        loop {
+            if let Some(why) = stop.or(drain.empty()).await?? {
+                return Ok(Err(why));
+            }
+            let answer = self.ask(node, None, stop).await?;
+            if !answer.is_busy() || drain.is_overdue() {
+                return Ok(Ok(answer));
+            }
+            note(format!("{name}: still draining: {}", answer.outcome.message));
+            stop.or(sleep(pause)).await?;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
     }
 
-    /// Returns, with the cause, once a pod could land on the node again.
-    async fn permission_lost(&self, node: &Node, clearance: &str, expires: Instant) -> String {
-        let why = tokio::select! {
-            () = sleep_until(expires) => return "the clearance's --ttl ran out".into(),
-            ended = self.cluster.lastcall.ended(clearance) => match ended {
-                Ok(()) => "the clearance ended",
-                Err(error) => return explain(&error.into()),
-            },
-        };
-        // A clearance also ends when its node is deleted, which is often the command's own doing.
-        // The command may then finish, as long as the name stays free.
-        let read =
-            || tokio::time::timeout(STOP_GRACE, nodes::get(self.cluster, &node.metadata.name));
-        if !matches!(read().await, Ok(Ok(None))) {
-            return why.into();
+    /// With neither `--drain` nor `--parallel`, nodes go strictly one after another.
+    async fn wait_and_ask(
+        &self,
+        node: &Node,
+        drain: &mut Drain<'_>,
+        stop: &Interrupt,
+    ) -> Result<Result<Answer, Busy>> {
+        let (began, wait) = (Instant::now(), self.args.terms.wait);
+        if wait.is_some()
+            && self.args.parallel.is_some()
+            && let Some(why) = stop.or(drain.let_jobs_finish()).await??
+        {
+            return Ok(Err(why));
         }
-        note(format!("{}: its Node is deleted; letting the command finish", node.metadata.name));
-        while !matches!(read().await, Ok(Ok(Some(_)))) {
-            sleep(GONE_NODE_POLL).await;
-        }
-        "the node registered again".into()
+        self.ask(node, wait.map(|wait| wait.saturating_sub(began.elapsed())), stop).await.map(Ok)
+    }
+
+    async fn ask(&self, node: &Node, wait: Option<Duration>, stop: &Interrupt) -> Result<Answer> {
+        let (name, uid) = (&node.metadata.name, Some(node.metadata.uid.clone()));
+        let terms = Terms { wait, ..self.args.terms.clone() };
+        clear::ask(self.holder.cluster, name, uid, &terms, Some(self.drainer.policy.rule), stop)
+            .await
     }
 
     /// Once the command has started the machine may be going, so then this only says what to do.
     async fn undo(&self, node: &Node, changes: &Changes, report: &mut Report) {
-        let name = &node.metadata.name;
-        let safe = changes.outcome.as_ref().filter(|outcome| outcome.verdict == Verdict::Safe);
-        if let Some(clearance) = safe.and_then(|outcome| outcome.name.as_ref())
-            && (changes.command_started || self.cluster.lastcall.release(clearance).await.is_err())
-        {
-            report.undo.push(self.kubectl(&format!("lastcall release {clearance}")));
+        let Changes { hold, outcome, command_started, .. } = changes;
+        let safe = outcome.as_ref().filter(|outcome| outcome.verdict == Verdict::Safe);
+        let mut is_closed = *command_started;
+        if let Some(clearance) = safe.and_then(|safe| safe.name.as_ref()).filter(|_| !is_closed) {
+            is_closed = self.holder.cluster.lastcall.release(clearance).await.is_err();
         }
-        if !changes.cordoned {
-            return;
+        match self.holder.give_back(node, *command_started).await {
+            Ok(GivenBack::Uncordoned) => note(format!("{}: uncordoned", report.node)),
+            Ok(GivenBack::AsFound) => {}
+            Ok(GivenBack::StillClosed) => is_closed = true,
+            Err(error) => {
+                is_closed = true;
+                report.result = Fate::Failed;
+                report.message = format!("{}; {}", report.message, explain(&error));
+            }
         }
-        if !changes.command_started {
-            let Err(error) = nodes::uncordon(self.cluster, node).await else {
-                return note(format!("{name}: uncordoned"));
-            };
-            report.result = Fate::Failed;
-            report.message = format!("{}; {}", report.message, explain(&error));
+        if is_closed {
+            report.leave_closed(self.connection, hold.cordoned);
         }
-        report.undo.push(self.kubectl(&format!("uncordon {name}")));
     }
-
-    /// A command line that reaches the same cluster as this run.
-    fn kubectl(&self, arguments: &str) -> String {
-        let Connection { kubeconfig, context } = self.connection;
-        let kubeconfig = kubeconfig.as_ref().map(|path| path.to_string_lossy().into_owned());
-        let flags = [("--kubeconfig", &kubeconfig), ("--context", context)]
-            .into_iter()
-            .filter_map(|(flag, value)| Some(format!(" {flag} {}", shell_word(value.as_ref()?))));
-        format!("kubectl {arguments}{}", flags.collect::<String>())
-    }
-}
-
-fn busy_with(pods: &[impl std::fmt::Display], count: usize) -> String {
-    format!("{}: {}", counted(count, "pod"), some_of(pods, count))
 }

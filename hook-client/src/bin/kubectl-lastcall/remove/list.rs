@@ -1,128 +1,60 @@
 //! Reads a list of nodes as people paste it. What it cannot be sure of, it refuses by line.
 
+use std::io::Read;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use lastcall_rules::text::plain;
 
+use super::layout::{Layout, words};
 use crate::exit::Usage;
 use crate::target::Target;
 
-pub const MAX_BYTES: usize = 8 << 20;
-const DELIMITERS: [char; 3] = [',', ';', '\t'];
-/// Headings of the node column, in lower case and without punctuation.
-const HEADINGS: [&str; 7] =
-    ["name", "names", "node", "nodes", "nodename", "hostname", "providerid"];
-/// What follows the name in `kubectl get nodes --no-headers`.
-const STATUSES: [&str; 3] = ["Ready", "NotReady", "Unknown"];
+const MAX_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listed {
     pub target: Target,
     /// Absent for a node given as an argument.
     pub line: Option<usize>,
+    /// Why this may not be meant as a node at all. If there is no such node, the list is refused.
+    pub doubt: Option<&'static str>,
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Vec<Listed>, Usage> {
-    if bytes.len() > MAX_BYTES {
+pub fn read(source: impl Read) -> Result<Vec<Listed>, Usage> {
+    let mut bytes = Vec::new();
+    // Windows PowerShell redirects output as UTF-16.
+    let decoded = DecodeReaderBytesBuilder::new().build(source);
+    let read = decoded.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes);
+    if read.map_err(|error| Usage(format!("could not read it: {error}")))? > MAX_BYTES {
         return Err(Usage(format!("the list is larger than {} MiB", MAX_BYTES >> 20)));
     }
-    let text = decode(bytes).replace("\r\n", "\n");
+    parse(&String::from_utf8_lossy(&bytes).replace("\r\n", "\n"))
+}
+
+fn parse(text: &str) -> Result<Vec<Listed>, Usage> {
+    let lines = text.split(['\n', '\r']).zip(1..);
+    let lines: Vec<_> = lines.filter(|(line, _)| !words(line).is_empty()).collect();
     let mut listed = Vec::new();
-    let mut layout = Layout::Plain;
-    for (line, number) in text.split(['\n', '\r']).zip(1..) {
+    let mut layout =
+        if let [(only, _)] = lines[..] { Layout::of_only(only) } else { Layout::Plain };
+    for (line, number) in lines {
         let refuse = |why| Usage(format!("line {number}, \"{}\": {why}", plain(line.trim(), 80)));
-        if words(line).is_empty() {
-            continue;
-        }
         // The rest of such a cell would otherwise be read as more nodes.
         if line.matches('"').count() % 2 == 1 {
             return Err(refuse("its quote is not closed on the same line"));
         }
         if let Some(headed) = Layout::headed_by(line)
-            && (headed == layout || (layout == Layout::Plain && listed.is_empty()))
+            && (headed.continues(layout) || (!layout.is_table() && listed.is_empty()))
         {
             layout = headed;
             continue;
         }
-        let target = layout.node_in(line).and_then(Target::parse).map_err(refuse)?;
-        listed.push(Listed { target, line: Some(number) });
+        for node in layout.nodes_in(line).map_err(refuse)? {
+            let target = Target::parse(&node).map_err(refuse)?;
+            listed.push(Listed { target, line: Some(number), doubt: layout.doubt() });
+        }
     }
     Ok(listed)
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Layout {
-    /// One node to a line.
-    Plain,
-    /// A table as kubectl prints it, with the node first.
-    Aligned,
-    /// A table as a spreadsheet saves it.
-    Delimited { delimiter: char, column: usize },
-}
-
-impl Layout {
-    /// The layout that `line` announces, if it is a header row.
-    fn headed_by(line: &str) -> Option<Self> {
-        let words = words(line);
-        match line.chars().find(|c| DELIMITERS.contains(c)) {
-            _ if is_heading(&words.concat()) => Some(Self::Plain),
-            Some(delimiter) => {
-                let column = cells(line, delimiter).position(is_heading)?;
-                Some(Self::Delimited { delimiter, column })
-            }
-            None => is_heading(words.first()?).then_some(Self::Aligned),
-        }
-    }
-
-    fn node_in(self, line: &str) -> Result<&str, &'static str> {
-        match (self, &words(line)[..]) {
-            (Self::Delimited { delimiter, column }, _) => cells(line, delimiter)
-                .nth(column)
-                .filter(|cell| !cell.is_empty())
-                .ok_or("its node column is empty"),
-            (Self::Aligned, [name, ..]) | (Self::Plain, [name]) => Ok(name),
-            (Self::Plain, [name, status, ..]) if STATUSES.contains(status) => Ok(name),
-            _ => Err("write one node to a line, or a table with a column headed NAME"),
-        }
-    }
-}
-
-/// Windows PowerShell redirects output as UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks::<2>();
-        let cut_short = odd.first().map(|_| 0xfffd);
-        String::from_utf16_lossy(
-            &pairs.iter().copied().map(unit).chain(cut_short).collect::<Vec<_>>(),
-        )
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
-}
-
-/// The words before any comment.
-fn words(line: &str) -> Vec<&str> {
-    let content = line.split('#').next().unwrap_or_default();
-    let words = content.split(|c: char| c.is_whitespace() || DELIMITERS.contains(&c));
-    words.map(unwrapped).filter(|word| !word.is_empty()).collect()
-}
-
-fn cells(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
-    let mut quoted = false;
-    let ends_cell = move |c| {
-        quoted ^= c == '"';
-        c == delimiter && !quoted
-    };
-    line.split(ends_cell).map(unwrapped)
-}
-
-fn unwrapped(text: &str) -> &str {
-    text.trim_matches(|c: char| c.is_whitespace() || "\"'\u{feff}\u{200b}".contains(c))
-}
-
-fn is_heading(text: &str) -> bool {
-    HEADINGS.contains(&text.to_ascii_lowercase().replace([' ', '-', '_', ':'], "").as_str())
 }
 
 #[cfg(test)]
@@ -133,7 +65,7 @@ mod tests {
     use crate::remove::seeded;
 
     fn names(text: impl AsRef<[u8]>) -> Result<Vec<String>, String> {
-        let listed = parse(text.as_ref()).map_err(|usage| usage.0)?;
+        let listed = read(text.as_ref()).map_err(|usage| usage.0)?;
         Ok(listed.iter().map(|listed| listed.target.to_string()).collect())
     }
 
@@ -149,6 +81,12 @@ mod tests {
             "note,name\n\"old, slow\",a\n,b\n",
             "name,role\na,node\nb,node\n",
             "Node name;Zone\na;west\nb;east\n",
+            "note, name\n \"old, slow\", a\nx, \"b\"\n",
+            "Name,Instance ID\nworkers,a\nworkers,b\n",
+            "a b",
+            "NAME      TYPE   ZONE   NODE   READY\npool-x1          west   a      True\npool-x2   big    west   b      True\n",
+            "NAMESPACE   NAME   CLUSTER   NODE NAME   PHASE\ncapi        m-1    shop      a           Running\n\
+             NAMESPACE   NAME     CLUSTER   NODE NAME   PHASE\ncapi        m-1234   shop      b           Running\n",
         ] {
             assert_eq!(names(text).unwrap(), ["a", "b"], "{text:?}");
         }
@@ -163,10 +101,31 @@ mod tests {
             ("name,zone\na copy,west\n", "line 2, \"a copy,west\": that is not a node's name"),
             ("name,note\na,\"keep\nb\"\n", "line 2, \"a,\"keep\": its quote is not closed"),
             ("name,replacement\n,b\n", "line 2, \",b\": its node column is empty"),
+            (
+                "NAME  NODE  READY\nx-1         False\n",
+                "line 2, \"x-1         False\": its node column",
+            ),
+            (
+                "NAME  RESTARTS  NODE\nweb   0         a\n",
+                "line 2, \"web   0         a\": this is a table of pods",
+            ),
             ("a\r\npod/b\x1b[2J\r\n", "line 2, \"pod/b?[2J\": that is not a node's name"),
         ] {
             let refusal = names(text).unwrap_err();
             assert!(refusal.starts_with(start), "{text:?}: {refusal}");
+        }
+    }
+
+    #[test]
+    fn words_that_may_not_be_nodes_are_doubted() {
+        for (text, doubted) in [
+            ("keep a", true),
+            ("NAME   PHASE     ZONE\nm-1    Running   west\n", true),
+            ("NAME   STATUS\na      Ready\n", false),
+            ("a   Ready   <none>\n", false),
+            ("a", false),
+        ] {
+            assert_eq!(read(text.as_bytes()).unwrap()[0].doubt.is_some(), doubted, "{text:?}");
         }
     }
 
