@@ -68,6 +68,25 @@ async fn a_pool_of_30_is_drained_within_its_budget_and_few_pods_move_twice() {
     }
 }
 
+/// The Node object stays, so without steering the scheduler would choose it for ever.
+#[tokio::test]
+async fn a_deployment_that_tolerates_everything_moves_off_the_emptiest_node() {
+    let pool = Pool::of(1).await;
+    let cluster = &pool.cluster;
+    let tolerant = cluster.pod().tolerating_everything().deployment(1).await;
+    cluster.wait_until_running(&tolerant, 1).await;
+    let fuller = cluster.add_node().await;
+    let requests = json!({"requests": {"cpu": "6", "memory": "24Gi"}});
+    let large = json!({"containers": [{"name": "app", "image": "app", "resources": requests}]});
+    cluster.pod().with(json!({"spec": large})).bind(&fuller).await;
+
+    let output = pool.remove(&["--drain"]).await;
+
+    assert_exit(&output, 0, &["Removed 1 of 1 node; evicted 1 pod."]);
+    let moved = cluster.wait_until_running(&tolerant, 1).await.remove(0);
+    assert_eq!(cluster.node_of(&moved).await.unwrap(), fuller.name());
+}
+
 #[tokio::test]
 async fn marked_jobs_are_waited_for_while_the_other_nodes_go_on() {
     let pool = Pool::of(4).await;
@@ -134,6 +153,20 @@ async fn nothing_is_evicted_without_the_flags_and_rights_that_it_takes() {
     assert_undisturbed(&pool, &bare).await;
     pool.assert_as_found(node).await;
     assert_exit(&pool.remove(&all).await, 0, &["evicted 2 pods"]);
+}
+
+#[tokio::test]
+async fn nothing_is_drained_where_lastcall_does_not_run() {
+    let cluster = lastcall_tests::Cluster::shared_unguarded().await;
+    let node = cluster.add_node().await;
+    let pod = cluster.bind_new_pod(&node).await;
+
+    let output =
+        cluster.lastcall(&["remove", node.name(), "--drain", "--force", "--", "true"]).await;
+
+    assert_exit(&output, 1, &["lastcall is not running"]);
+    assert_eq!(cluster.current_pod(&pod).await.unwrap().metadata.deletion_timestamp, None);
+    assert_eq!(cluster.current_node(&node).await, node);
 }
 
 #[tokio::test]

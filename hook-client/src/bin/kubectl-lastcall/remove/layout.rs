@@ -48,8 +48,10 @@ impl Layout {
             return Some(Self::Delimited { delimiter, column });
         }
         let (starts, headings): (Vec<_>, Vec<_>) = aligned_cells(line).unzip();
-        let is_upper_case = !line.contains(char::is_lowercase);
-        let column = node_column(&headings).filter(|column| *column == 0 || is_upper_case);
+        // A row of data may have the role `node`, but it starts with no heading.
+        let is_header =
+            !line.contains(char::is_lowercase) || node_column(words.get(..1)?).is_some();
+        let column = node_column(&headings).filter(|column| *column == 0 || is_header);
         let column = column.or_else(|| node_column(words.get(..1)?))?;
         let names_nodes = HEADINGS[0].contains(&&*simplified(headings[column]));
         Some(if words.contains(&"RESTARTS") {

@@ -28,12 +28,13 @@ pub fn read(source: impl Read) -> Result<Vec<Listed>, Usage> {
     if read.map_err(|error| Usage(format!("could not read it: {error}")))? > MAX_BYTES {
         return Err(Usage(format!("the list is larger than {} MiB", MAX_BYTES >> 20)));
     }
-    parse(&String::from_utf8_lossy(&bytes).replace("\r\n", "\n"))
+    // Chats and wikis keep a table's columns apart with no-break spaces.
+    parse(&String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\u{a0}', " "))
 }
 
 fn parse(text: &str) -> Result<Vec<Listed>, Usage> {
     let lines = text.split(['\n', '\r']).zip(1..);
-    let lines: Vec<_> = lines.filter(|(line, _)| !words(line).is_empty()).collect();
+    let lines: Vec<_> = lines.filter(|(line, _)| !is_filler(line)).collect();
     let mut listed = Vec::new();
     let mut layout =
         if let [(only, _)] = lines[..] { Layout::of_only(only) } else { Layout::Plain };
@@ -55,6 +56,11 @@ fn parse(text: &str) -> Result<Vec<Listed>, Usage> {
         }
     }
     Ok(listed)
+}
+
+/// Blank lines and comments, a code block's fence, and Excel's note of its delimiter.
+fn is_filler(line: &str) -> bool {
+    words(line).is_empty() || line.starts_with("```") || line.starts_with("sep=")
 }
 
 #[cfg(test)]
@@ -84,6 +90,9 @@ mod tests {
             "note, name\n \"old, slow\", a\nx, \"b\"\n",
             "Name,Instance ID\nworkers,a\nworkers,b\n",
             "a b",
+            "```\nname\u{a0}\u{a0}node\nx-1\u{a0} \u{a0}a\nx-2   b\n```\n",
+            "sep=;\nname;zone\na;west\nb;east\n",
+            "a   Ready   node\nb   Ready   node\n",
             "NAME      TYPE   ZONE   NODE   READY\npool-x1          west   a      True\npool-x2   big    west   b      True\n",
             "NAMESPACE   NAME   CLUSTER   NODE NAME   PHASE\ncapi        m-1    shop      a           Running\n\
              NAMESPACE   NAME     CLUSTER   NODE NAME   PHASE\ncapi        m-1234   shop      b           Running\n",
