@@ -10,7 +10,7 @@ ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: build test test-package lint demo chaos model-check bench bench-quick bench-soak bench-large bench-pool crd image
+.PHONY: build test test-package lint lint-library pin demo chaos model-check bench bench-quick bench-soak bench-large bench-pool crd image
 
 build:
 	cargo build --workspace --locked
@@ -24,13 +24,26 @@ test: lint
 test-package: build
 	cargo test --workspace --locked --test package
 
-lint: build
+lint: build lint-library
 	cargo fmt --all --check
 	webhook/check-layers
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	helm=$$($(BIN)/find-tool helm) && "$$helm" lint --strict deploy/helm/lastcall
 	go=$$($(BIN)/find-tool go) && cd hook-client/go && CGO_ENABLED=0 "$$go" vet ./... && \
 		diff=$$("$$("$$go" env GOROOT)/bin/gofmt" -d .; echo "$$?") && { [ "$$diff" = 0 ] || ! echo "$$diff"; }
+
+# Without its command line, the Rust client has no clap, no nix and no Kubernetes version of its own.
+CLIENT_TREE := cargo tree --locked --package lastcall-client --edges normal --prefix none --format '{p} {f}'
+COMMAND_LINE_ONLY := '^(clap|nix) |^k8s-openapi .*(v1_|latest|earliest)'
+lint-library:
+	$(CLIENT_TREE) | grep -E $(COMMAND_LINE_ONLY) > /dev/null
+	tree=$$($(CLIENT_TREE) --no-default-features) && ! echo "$$tree" | grep -E $(COMMAND_LINE_ONLY)
+
+# RELEASE is a directory with a release's lastcall, kubectl-lastcall and chart/.
+pin:
+	@test -d "$(RELEASE)/chart" || ! echo "set RELEASE to a directory with lastcall, kubectl-lastcall and chart/"
+	LASTCALL_TEST_PIN=$(abspath $(RELEASE)) cargo test --workspace --locked --test e2e -- --include-ignored \
+		released::server released::outputs released::stored::record released::flags released::chart_values
 
 demo: build
 	@$(BIN)/demo $(if $(filter-out 0,$(KEEP)),--keep)

@@ -15,6 +15,7 @@ mod monitoring;
 mod placements;
 mod races;
 mod release;
+mod released;
 mod reviews;
 mod start_up;
 mod taint_gate;
