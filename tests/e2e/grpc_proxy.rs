@@ -14,34 +14,16 @@ use lastcall_tests::grpc::{
     proxy_values,
 };
 use lastcall_tests::{
-    CLUSTER_AUTOSCALER_TAINT, Cluster, Named, RELEASE, eventually, unique, until,
+    CLUSTER_AUTOSCALER_TAINT, Cluster, Named, RELEASE, Replica, Shared, eventually, unique, until,
 };
 use prost::Message;
 use serde_json::json;
+use tokio::sync::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
-/// The stories take turns, because they share a provider and some of them break things.
-#[tokio::test]
-async fn the_proxy_guards_deletions_and_passes_the_rest() {
-    let scene = Box::pin(Scene::start()).await;
-
-    Box::pin(the_chart_opens_the_port_and_refuses_half_a_setup(&scene.cluster)).await;
-    Box::pin(a_pod_is_lost_without_the_proxy_and_kept_with_it(&scene)).await;
-    Box::pin(a_safe_deletion_goes_on_unchanged_with_the_time_that_is_left(&scene)).await;
-    Box::pin(either_the_name_or_the_provider_id_protects_a_node(&scene)).await;
-    Box::pin(instances_that_never_registered_cost_one_list(&scene)).await;
-    Box::pin(a_stale_cache_decides_nothing(&scene)).await;
-    Box::pin(nodes_stay_closed_once_the_provider_has_the_call(&scene)).await;
-    Box::pin(without_a_verdict_nothing_is_deleted_or_left_closed(&scene)).await;
-    Box::pin(other_calls_pass_untouched(&scene)).await;
-    Box::pin(limits::callers_need_a_certificate_from_the_ca(&scene)).await;
-    Box::pin(limits::bad_messages_never_reach_the_provider(&scene)).await;
-    Box::pin(limits::calls_and_clearances_are_bounded(&scene)).await;
-    Box::pin(certificates_are_renewed_without_a_restart(&scene)).await;
-}
-
-struct Scene {
+/// The proxy with its provider.
+struct Installation {
     cluster: Cluster,
     /// Of the autoscaler and the proxy's port.
     front_ca: Ca,
@@ -49,27 +31,58 @@ struct Scene {
     back_ca: Ca,
     provider: Provider,
     provider_address: SocketAddr,
-    /// Calls through the Service.
-    autoscaler: Caller,
 }
 
-impl Scene {
-    async fn start() -> Self {
-        let cluster = Cluster::builder().unguarded().api_links().audit_log().start().await;
+impl Installation {
+    async fn on(cluster: Cluster) -> Self {
         let (front_ca, back_ca, provider_address) = (Ca::new(), Ca::new(), cluster.free_address());
         let keys = back_ca.issue(&provider_address.ip().to_string());
         let provider = Provider::start(&cluster, provider_address, &keys);
         let proxy = proxy_values(&cluster, &front_ca, &back_ca, provider_address).await;
         let policy = json!({"enabled": true, "grpcFrom": [{"ipBlock": {"cidr": "127.0.0.0/8"}}]});
         cluster.upgrade(json!({"grpcProxy": proxy, "networkPolicy": policy})).await;
+        Self { cluster, front_ca, back_ca, provider, provider_address }
+    }
+}
+
+/// One test's turn at the shared installation. Tests take turns, because each one counts the
+/// provider's calls, and some hold a replica back.
+struct Scene {
+    cluster: Cluster,
+    front_ca: &'static Ca,
+    back_ca: &'static Ca,
+    provider: &'static Provider,
+    provider_address: SocketAddr,
+    /// Calls through the Service.
+    autoscaler: Caller,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Scene {
+    async fn start() -> Self {
+        static INSTALLATION: Shared<Installation> = Shared::new();
+        static TURNS: Mutex<()> = Mutex::const_new(());
+        let install = Box::pin(async {
+            let builder = Cluster::builder().unguarded().api_links().audit_log();
+            Installation::on(builder.start_to_share("shared-grpc").await).await
+        });
+        let Installation { cluster, front_ca, back_ca, provider, provider_address } =
+            INSTALLATION.get(install).await;
+        let turn = TURNS.lock().await;
+
+        // A test that failed may have left either behind.
+        provider.take_calls();
+        cluster.replicas().iter().for_each(Replica::reconnect);
+        let cluster = cluster.another_tenant().await;
         cluster.wait_until_protecting().await;
-        let autoscaler = caller(cluster.service_address("grpc").await, &front_ca);
-        Self { cluster, front_ca, back_ca, provider, provider_address, autoscaler }
+        let autoscaler = caller(cluster.service_address("grpc").await, front_ca);
+        let provider_address = *provider_address;
+        Self { cluster, front_ca, back_ca, provider, provider_address, autoscaler, _turn: turn }
     }
 
     /// A new connection to the first replica.
     fn pinned(&self) -> Caller {
-        caller(self.cluster.replicas()[0].address("grpc"), &self.front_ca)
+        caller(self.cluster.replicas()[0].address("grpc"), self.front_ca)
     }
 
     async fn empty_node(&self) -> Node {
@@ -115,7 +128,9 @@ fn payload(nodes: Vec<Instance>) -> Vec<u8> {
     DeleteNodes { nodes, id: "pool".into() }.encode_to_vec()
 }
 
-async fn the_chart_opens_the_port_and_refuses_half_a_setup(cluster: &Cluster) {
+#[tokio::test]
+async fn the_chart_opens_the_port_and_refuses_half_a_setup() {
+    let cluster = Scene::start().await.cluster;
     let policy = json!(cluster.release_api::<NetworkPolicy>().get(RELEASE).await.unwrap());
     let rule = &policy["spec"]["ingress"][2];
     assert_eq!(rule["ports"][0]["port"], "grpc");
@@ -131,7 +146,9 @@ async fn the_chart_opens_the_port_and_refuses_half_a_setup(cluster: &Cluster) {
     }
 }
 
-async fn a_pod_is_lost_without_the_proxy_and_kept_with_it(scene: &Scene) {
+#[tokio::test]
+async fn a_pod_is_lost_without_the_proxy_and_kept_with_it() {
+    let scene = Scene::start().await;
     let (empty, busy) = (scene.empty_node().await, scene.cluster.add_node().await);
     let pod = scene.occupy(&busy).await;
     let batch = vec![instance(&empty), instance(&busy)];
@@ -150,7 +167,9 @@ async fn a_pod_is_lost_without_the_proxy_and_kept_with_it(scene: &Scene) {
     assert_eq!(scene.provider.take_calls().len(), 1);
 }
 
-async fn a_safe_deletion_goes_on_unchanged_with_the_time_that_is_left(scene: &Scene) {
+#[tokio::test]
+async fn a_safe_deletion_goes_on_unchanged_with_the_time_that_is_left() {
+    let scene = Scene::start().await;
     let nodes = [scene.empty_node().await, scene.empty_node().await];
     let field_from_a_later_release = b"\x7a\x03new".to_vec();
     let known = payload(vec![instance(&nodes[0]), instance(&nodes[1]), instance(&nodes[0])]);
@@ -171,7 +190,9 @@ async fn a_safe_deletion_goes_on_unchanged_with_the_time_that_is_left(scene: &Sc
     }
 }
 
-async fn either_the_name_or_the_provider_id_protects_a_node(scene: &Scene) {
+#[tokio::test]
+async fn either_the_name_or_the_provider_id_protects_a_node() {
+    let scene = Scene::start().await;
     let (empty, busy) = (scene.empty_node().await, scene.cluster.add_node().await);
     let pod = scene.occupy(&busy).await;
     let twin = scene.cluster.node().provider_id(&id_of(&busy)).tainted(CLUSTER_AUTOSCALER_TAINT);
@@ -196,7 +217,9 @@ async fn either_the_name_or_the_provider_id_protects_a_node(scene: &Scene) {
     assert!(!scene.is_closed(&empty).await && !scene.is_closed(&twin).await);
 }
 
-async fn instances_that_never_registered_cost_one_list(scene: &Scene) {
+#[tokio::test]
+async fn instances_that_never_registered_cost_one_list() {
+    let scene = Scene::start().await;
     let lists = || {
         let calls = scene.cluster.api_calls();
         calls.iter().filter(|call| call.verb == "list" && call.resource == "nodes").count()
@@ -215,7 +238,9 @@ async fn instances_that_never_registered_cost_one_list(scene: &Scene) {
     assert_eq!(lists(), before + 1);
 }
 
-async fn a_stale_cache_decides_nothing(scene: &Scene) {
+#[tokio::test]
+async fn a_stale_cache_decides_nothing() {
+    let scene = Scene::start().await;
     let (cluster, autoscaler) = (&scene.cluster, scene.pinned());
     let (removed, renamed) = (scene.empty_node().await, scene.empty_node().await);
     let lagging = &cluster.replicas()[0];
@@ -241,7 +266,9 @@ async fn a_stale_cache_decides_nothing(scene: &Scene) {
     lagging.reconnect();
 }
 
-async fn nodes_stay_closed_once_the_provider_has_the_call(scene: &Scene) {
+#[tokio::test]
+async fn nodes_stay_closed_once_the_provider_has_the_call() {
+    let scene = Scene::start().await;
     let (abandoned, failed) = (scene.empty_node().await, scene.empty_node().await);
     let bytes = |node| framed(&payload(vec![instance(node)]));
 
@@ -260,7 +287,9 @@ async fn nodes_stay_closed_once_the_provider_has_the_call(scene: &Scene) {
     }
 }
 
-async fn without_a_verdict_nothing_is_deleted_or_left_closed(scene: &Scene) {
+#[tokio::test]
+async fn without_a_verdict_nothing_is_deleted_or_left_closed() {
+    let scene = Scene::start().await;
     let (node, autoscaler) = (scene.empty_node().await, scene.pinned());
     let silent = &scene.cluster.replicas()[1];
     silent.stall_watch("nodeclearances");
@@ -279,7 +308,9 @@ async fn without_a_verdict_nothing_is_deleted_or_left_closed(scene: &Scene) {
     assert_eq!(scene.provider.take_calls().len(), 0);
 }
 
-async fn other_calls_pass_untouched(scene: &Scene) {
+#[tokio::test]
+async fn other_calls_pass_untouched() {
+    let scene = Scene::start().await;
     let metadata = [("grpc-timeout", "80S"), ("x-id-bin", "AAEC"), ("x-two", "a"), ("x-two", "b")];
     let compressed = b"\x01\0\0\0\x02\xff\xff".to_vec();
     for (path, bytes) in [
@@ -315,7 +346,10 @@ async fn other_calls_pass_untouched(scene: &Scene) {
     answer.into_body().collect().await.unwrap();
 }
 
-async fn certificates_are_renewed_without_a_restart(scene: &Scene) {
+#[tokio::test]
+async fn certificates_are_renewed_without_a_restart() {
+    let builder = Cluster::builder().unguarded().values(json!({"replicaCount": 1}));
+    let scene = Box::pin(Installation::on(builder.start().await)).await;
     let replica = &scene.cluster.replicas()[0];
     // The kubelet stand-in fills a volume only once, so the test does the renewing.
     let volumes = scene.cluster.temp_dir().with_file_name(replica.name());
@@ -330,7 +364,9 @@ async fn certificates_are_renewed_without_a_restart(scene: &Scene) {
 
     std::fs::write(volumes.join("grpc-server/tls.key"), "half a key").unwrap();
     replica.wait_for_log("tls.key holds no PEM key").await;
-    ping(scene.pinned()).await.expect("the old certificate stays in use");
+    ping(caller(replica.address("grpc"), &scene.front_ca))
+        .await
+        .expect("the old certificate stays in use");
 
     let (new_ca, new_client) = (Ca::new(), scene.back_ca.issue(PROXY_NAME));
     mount("grpc-server", &new_ca.issue(PROXY_NAME));

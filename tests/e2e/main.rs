@@ -17,5 +17,6 @@ mod races;
 mod release;
 mod released;
 mod reviews;
+mod stale_caches;
 mod start_up;
 mod taint_gate;

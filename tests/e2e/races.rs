@@ -53,12 +53,12 @@ async fn loses_short_pods_only_without_lastcall(autoscaler: Autoscaler) {
 }
 
 #[tokio::test]
-async fn an_unmodified_cluster_autoscaler_loses_no_short_pod() {
+async fn a_script_with_cluster_autoscalers_calls_loses_no_short_pod() {
     loses_short_pods_only_without_lastcall(Autoscaler::ClusterAutoscaler).await;
 }
 
 #[tokio::test]
-async fn an_unmodified_karpenter_loses_no_short_pod() {
+async fn a_script_with_karpenters_calls_loses_no_short_pod() {
     loses_short_pods_only_without_lastcall(Autoscaler::Karpenter).await;
 }
 

@@ -18,7 +18,7 @@ struct Arguments {
     keep: bool,
 }
 
-const STOCK_AUTOSCALER: &str = "unmodified autoscaler";
+const UNAWARE_SCRIPT: &str = "script that never asks";
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -79,12 +79,12 @@ async fn play_all(cluster: &Cluster, guarded: bool) -> Vec<(&'static str, usize)
         losses.push((name, story.lost.len()));
     }
 
-    println!("\nAn {STOCK_AUTOSCALER}: it only taints and terminates, while short pods arrive");
+    println!("\nA {UNAWARE_SCRIPT}: it only taints and terminates, while short pods arrive");
     let run = Autoscaler::ClusterAutoscaler.run_under_short_pods(cluster).await;
     let (pods, terminated, refused) = (run.pods, run.terminated, run.refusals.len());
     println!("  {pods} pods bound, {terminated} nodes terminated, {refused} taints refused");
     println!("  => pods lost: {}", run.lost.len());
-    losses.push((STOCK_AUTOSCALER, run.lost.len()));
+    losses.push((UNAWARE_SCRIPT, run.lost.len()));
     losses
 }
 

@@ -20,7 +20,9 @@ pub fn unfinished(bytes: Vec<u8>, end: &CancellationToken) -> Body {
     ))
 }
 
-pub async fn callers_need_a_certificate_from_the_ca(scene: &Scene) {
+#[tokio::test]
+async fn callers_need_a_certificate_from_the_ca() {
+    let scene = Scene::start().await;
     let (address, tls) =
         (scene.cluster.service_address("grpc").await, scene.front_ca.trusted(PROXY_NAME));
     let anonymous = Caller::new(address, tls.clone());
@@ -35,7 +37,9 @@ pub async fn callers_need_a_certificate_from_the_ca(scene: &Scene) {
     scene.assert_refused(answer, Code::Unavailable, "Transport");
 }
 
-pub async fn bad_messages_never_reach_the_provider(scene: &Scene) {
+#[tokio::test]
+async fn bad_messages_never_reach_the_provider() {
+    let scene = Scene::start().await;
     let valid = payload(vec![named("no-such-node", "")]);
     let (whole, invalid) = (framed(&valid), Code::InvalidArgument);
     let oversized = b"\0\0\x40\0\x01".to_vec();
@@ -63,7 +67,9 @@ pub async fn bad_messages_never_reach_the_provider(scene: &Scene) {
     assert_eq!(scene.provider.take_calls().len(), 1);
 }
 
-pub async fn calls_and_clearances_are_bounded(scene: &Scene) {
+#[tokio::test]
+async fn calls_and_clearances_are_bounded() {
+    let scene = Scene::start().await;
     let (autoscaler, end) = (scene.pinned(), CancellationToken::new());
     let stalled = autoscaler.open("/a.B/C", &[], unfinished(vec![0], &end)).await.unwrap();
     let stalled = Status::from_header_map(stalled.headers()).map_or(Ok(()), Err);

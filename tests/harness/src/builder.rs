@@ -1,6 +1,7 @@
 //! Choosing what kind of cluster a test gets.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tokio::sync::{OnceCell, Semaphore};
@@ -40,32 +41,32 @@ enum Stage {
 impl Cluster {
     /// A cluster in the default mode that other tests use too. Do not break or reconfigure it.
     pub async fn shared() -> Self {
-        static SHARED: Shared = OnceCell::const_new();
+        static SHARED: Shared = Shared::new();
         Self::builder().audit_log().share("shared", &SHARED).await
     }
 
     /// Like [`Cluster::shared`], with `strict: true`.
     pub async fn shared_strict() -> Self {
-        static SHARED: Shared = OnceCell::const_new();
+        static SHARED: Shared = Shared::new();
         Self::builder().values(json!({"strict": true})).share("shared-strict", &SHARED).await
     }
 
     /// Like [`Cluster::shared`], with `mode: audit`.
     pub async fn shared_audit() -> Self {
-        static SHARED: Shared = OnceCell::const_new();
+        static SHARED: Shared = Shared::new();
         Self::builder().values(json!({"mode": "audit"})).share("shared-audit", &SHARED).await
     }
 
     /// Like [`Cluster::shared`], without lastcall.
     pub async fn shared_unguarded() -> Self {
-        static SHARED: Shared = OnceCell::const_new();
+        static SHARED: Shared = Shared::new();
         Self::builder().unguarded().share("shared-unguarded", &SHARED).await
     }
 
     /// Like [`Cluster::shared`], with [`ClusterBuilder::controller_manager`] and
     /// [`ClusterBuilder::kubelets`].
     pub async fn shared_with_controllers() -> Self {
-        static SHARED: Shared = OnceCell::const_new();
+        static SHARED: Shared = Shared::new();
         Self::builder().controller_manager().kubelets().share("shared-controllers", &SHARED).await
     }
 
@@ -88,8 +89,25 @@ impl Cluster {
     }
 }
 
+/// Something that the first test to need it sets up, and that lasts until all tests have ended.
 /// A failure is kept too, so that every test reports it and none pays for it again.
-type Shared = OnceCell<Result<std::sync::Arc<Running>, String>>;
+pub struct Shared<T = Arc<Running>>(OnceCell<Result<T, String>>);
+
+impl<T: Send + Sync + 'static> Shared<T> {
+    #[expect(clippy::new_without_default, reason = "it is only for statics")]
+    pub const fn new() -> Self {
+        Self(OnceCell::const_new())
+    }
+
+    pub async fn get(
+        &'static self,
+        set_up: impl Future<Output = T> + Send + 'static,
+    ) -> &'static T {
+        let set_up = || async { RUNTIME.spawn(set_up).await.map_err(|error| error.to_string()) };
+        let shared = RUNTIME.spawn(self.0.get_or_init(set_up)).await.expect("share a set-up");
+        shared.as_ref().unwrap_or_else(|error| panic!("a shared set-up failed: {error}"))
+    }
+}
 
 impl ClusterBuilder {
     /// Helm values, merged over those given so far.
@@ -141,6 +159,12 @@ impl ClusterBuilder {
         self
     }
 
+    /// Puts a proxy between the API server and etcd, which [`Cluster::freeze_pod_cache`] needs.
+    pub fn etcd_link(mut self) -> Self {
+        self.options.etcd_link = true;
+        self
+    }
+
     /// Runs the real controllers of workloads and disruption budgets, and both garbage collectors.
     /// Those delete a pod whose owner or node does not exist.
     pub fn controller_manager(mut self) -> Self {
@@ -173,16 +197,15 @@ impl ClusterBuilder {
         self.launch(&name, Some(permit)).await
     }
 
-    async fn share(mut self, name: &'static str, shared: &'static Shared) -> Cluster {
+    /// Starts a cluster for a [`Shared`] to keep, which does not count as a private one.
+    pub async fn start_to_share(self, name: &str) -> Cluster {
         // No test waits for a Lease here to run out, and a long one rides out a busy machine.
-        self = self.values(json!({"leaseDuration": "20s"}));
-        let launch = move || async move {
-            let launched = RUNTIME.spawn(async move { self.launch(name, None).await.running() });
-            launched.await.map_err(|error| error.to_string())
-        };
-        let running = RUNTIME.spawn(shared.get_or_init(launch)).await.expect("share a cluster");
-        let running = running.clone().unwrap_or_else(|error| panic!("cluster {name}: {error}"));
-        Cluster::join(running).await
+        self.values(json!({"leaseDuration": "20s"})).launch(name, None).await
+    }
+
+    async fn share(self, name: &'static str, shared: &'static Shared) -> Cluster {
+        let running = shared.get(Box::pin(async { self.start_to_share(name).await.running() }));
+        Cluster::join(running.await.clone()).await
     }
 
     async fn launch(

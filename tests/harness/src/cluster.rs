@@ -158,6 +158,13 @@ impl Cluster {
         self.plane().etcd.pid
     }
 
+    /// While frozen, the API server's watch cache hears of no change to a pod, and a consistent
+    /// list of all pods is slow. Needs [`crate::ClusterBuilder::etcd_link`].
+    pub fn freeze_pod_cache(&self, frozen: bool) {
+        let link = self.plane().etcd_link.as_ref().expect("build the cluster with `etcd_link()`");
+        link.frozen.send_replace(frozen);
+    }
+
     pub fn pause_etcd(&self) {
         self.plane().etcd.signal(Signal::SIGSTOP);
     }

@@ -35,10 +35,11 @@ mod objects;
 pub mod races;
 mod release;
 mod stand_in;
+mod table;
 mod wait;
 
 pub use binding_stream::{BindingStream, BindingTally};
-pub use builder::ClusterBuilder;
+pub use builder::{ClusterBuilder, Shared};
 pub use cluster::Cluster;
 pub use commands::{Output, run};
 pub use connection::{Connection, Protocol};
@@ -51,9 +52,10 @@ pub use machine::{binary, chart, repository};
 pub use metrics::Metrics;
 pub use objects::{
     CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Named, NodeBuilder, NodeClaims, PodBuilder,
-    PodNames, Route, User, from_json, refusal, unique,
+    PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
 };
 pub use stand_in::{RUN_SECONDS, Replica};
+pub use table::markdown_table;
 pub use wait::{PATIENCE, eventually, eventually_within, until};
 
 /// The Helm release's name and namespace, and the name of most of its objects.

@@ -2,6 +2,7 @@
 
 mod audit_log;
 mod controller_manager;
+mod etcd_link;
 mod pki;
 
 use std::net::SocketAddr;
@@ -10,6 +11,7 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 pub use audit_log::ApiCall;
+use etcd_link::EtcdLink;
 use kube::Client;
 use pki::Pki;
 use rustls::pki_types::CertificateDer;
@@ -27,6 +29,7 @@ pub struct Options {
     pub flags: Vec<String>,
     pub audit_log: bool,
     pub controller_manager: bool,
+    pub etcd_link: bool,
 }
 
 pub struct ControlPlane {
@@ -35,6 +38,7 @@ pub struct ControlPlane {
     pub admin_token: String,
     pub admin_kubeconfig: PathBuf,
     pub etcd: Process,
+    pub etcd_link: Option<EtcdLink>,
     pub addresses: Vec<SocketAddr>,
     api_servers: Vec<Mutex<Option<Process>>>,
     flags: Vec<String>,
@@ -46,9 +50,14 @@ impl ControlPlane {
         let sandbox = Sandbox::new(name)?;
         let pki = Pki::new(sandbox.subnet.control_plane())?;
         let admin_token = format!("{:032x}", rand::random::<u128>());
-        let (etcd, etcd_url) = start_etcd(&sandbox)?;
+        let (etcd, etcd_address) = start_etcd(&sandbox)?;
         let mut flags = api_server_flags(&sandbox, &pki, &admin_token)?;
-        flags.push(format!("--etcd-servers={etcd_url}"));
+        flags.push(format!("--etcd-servers=http://{etcd_address}"));
+        let etcd_link = options.etcd_link.then(|| {
+            let address = sandbox.subnet.free_address();
+            flags.push(format!("--etcd-servers-overrides=/pods#http://{address}"));
+            EtcdLink::start(address, etcd_address)
+        });
         flags.extend(options.flags);
         sandbox.write("audit-policy.json", audit_log::policy().to_string());
 
@@ -61,6 +70,7 @@ impl ControlPlane {
             pki,
             admin_token,
             etcd,
+            etcd_link,
             flags,
         };
         plane.admin_kubeconfig =
@@ -174,8 +184,9 @@ impl ControlPlane {
     }
 }
 
-fn start_etcd(sandbox: &Sandbox) -> Result<(Process, String)> {
-    let url = format!("http://{}", sandbox.subnet.free_address());
+fn start_etcd(sandbox: &Sandbox) -> Result<(Process, SocketAddr)> {
+    let address = sandbox.subnet.free_address();
+    let url = format!("http://{address}");
     let peer = format!("http://{}", sandbox.subnet.free_address());
     let mut command = sandbox.command(Tool::Etcd.find()?);
     command.arg("--data-dir").arg(sandbox.files.join("etcd")).args([
@@ -186,7 +197,7 @@ fn start_etcd(sandbox: &Sandbox) -> Result<(Process, String)> {
         format!("--initial-cluster=default={peer}"),
     ]);
     command.args(["--unsafe-no-fsync", "--heartbeat-interval=20", "--election-timeout=200"]);
-    Ok((Process::spawn(command, &sandbox.logs.join("etcd.log"))?, url))
+    Ok((Process::spawn(command, &sandbox.logs.join("etcd.log"))?, address))
 }
 
 fn api_server_flags(sandbox: &Sandbox, pki: &Pki, admin_token: &str) -> Result<Vec<String>> {

@@ -1,5 +1,9 @@
+use std::cell::Cell;
+use std::mem::discriminant;
+
 use lastcall_rules::{Pod, WorkloadRule};
 use proptest::prelude::*;
+use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
 use crate::{annotated, noon, pod, seeded};
@@ -115,12 +119,55 @@ proptest! {
         newer[section]["aFieldFromTheFuture"] = value;
         prop_assert_eq!(pod(newer), pod(known));
     }
+}
 
-    #[test]
-    fn a_field_of_the_wrong_type_is_an_error_or_harmless(value in any_json()) {
-        let text = json!({"metadata": {"annotations": value}, "spec": {"priority": value}}).to_string();
-        if let Ok(pod) = serde_json::from_str::<Pod>(&text) {
-            prop_assert!(WorkloadRule::default().is_workload(&pod, noon()), "{}", text);
-        }
+/// Fields that can exempt a pod, each with a value of its own type.
+fn exempting_fields() -> Vec<(&'static str, Value)> {
+    vec![
+        ("/metadata/annotations/kubernetes.io~1config.mirror", json!("")),
+        ("/metadata/annotations/lastcall.internal~1expendable", json!("true")),
+        ("/metadata/deletionTimestamp", json!("2026-01-01T11:00:00Z")),
+        ("/metadata/ownerReferences/0/kind", json!("DaemonSet")),
+        ("/metadata/ownerReferences/1/controller", json!(true)),
+        ("/spec/priority", json!(-11)),
+        ("/status/phase", json!("Succeeded")),
+    ]
+}
+
+/// Whether a workload pod is still one with this field changed, unless it cannot be read then.
+fn is_workload_with(field: &str, value: Value) -> Option<bool> {
+    let mut pod = json!({
+        "metadata": {
+            "annotations": {"kubernetes.io/config.mirror": null, "lastcall.internal/expendable": ""},
+            "deletionTimestamp": null,
+            "ownerReferences": [{"kind": "ReplicaSet", "controller": true}, {"kind": "DaemonSet", "controller": false}],
+        },
+        "spec": {"priority": 0},
+        "status": {"phase": "Running"},
+    });
+    // Only the first controller counts.
+    pod["metadata"]["ownerReferences"][0]["controller"] = json!(!field.ends_with("controller"));
+    *pod.pointer_mut(field).unwrap() = value;
+    let pod: Pod = serde_json::from_str(&pod.to_string()).ok()?;
+    Some(WorkloadRule::default().is_workload(&pod, noon()))
+}
+
+#[test]
+fn a_field_of_the_wrong_type_is_an_error_or_harmless() {
+    let (errors, harmless) = (Cell::new(0), Cell::new(0));
+    for (field, exempting) in exempting_fields() {
+        assert_eq!(is_workload_with(field, exempting.clone()), Some(false), "{field} matters");
+        let its_type = discriminant(&exempting);
+        let wrong = any_json().prop_filter("its type", |value| discriminant(value) != its_type);
+
+        let result = TestRunner::new(seeded()).run(&wrong, |value| {
+            let judged = is_workload_with(field, value);
+            prop_assert_ne!(judged, Some(false));
+            judged.map_or(&errors, |_| &harmless).update(|count| count + 1);
+            Ok(())
+        });
+
+        assert_eq!(result, Ok(()), "{field}");
     }
+    assert!(errors.get() > 0 && harmless.get() > 0, "{errors:?} errors, {harmless:?} harmless");
 }
