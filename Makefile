@@ -10,7 +10,8 @@ ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: build test test-package lint lint-library pin demo chaos model-check bench bench-quick bench-soak bench-large bench-pool crd image
+.PHONY: build test test-package lint lint-library pin demo chaos model-check crd image
+.PHONY: bench bench-quick bench-soak bench-large bench-pool bench-autoscalers
 
 build:
 	cargo build --workspace --locked
@@ -64,7 +65,11 @@ model-check:
 
 bench bench-quick bench-soak bench-large bench-pool:
 	cargo build --workspace --locked --release --bin bench --bin lastcall --bin kubectl-lastcall --example baseline
-	@$(dir $(BIN))release/bench $(or $(patsubst bench-%,%,$(filter bench-%,$@)),full)
+	@$(dir $(BIN))release/bench $(or $(patsubst bench-%,%,$(filter bench-%,$@)),full) $(ARGS)
+
+bench-autoscalers:
+	cargo build --workspace --locked --release --bin bench-autoscalers --bin lastcall
+	@$(dir $(BIN))release/bench-autoscalers $(ARGS)
 
 crd: build
 	$(BIN)/print-crd > deploy/helm/lastcall/files/crd.json

@@ -1,0 +1,79 @@
+//! The tables, as Markdown.
+
+use std::collections::BTreeSet;
+
+use lastcall_tests::markdown_table;
+
+use crate::outcome::{Outcome, by_scenario, mean};
+use crate::targets::Judgement;
+
+/// A row for each cell.
+pub fn figures(outcomes: &[Outcome]) -> String {
+    let heading = [
+        "scenario",
+        "variant",
+        "seeds",
+        "node-minutes",
+        "Jobs",
+        "pods lost",
+        "Jobs evicted",
+        "longest wait, s",
+        "beside room, s",
+        "refusals and holds",
+        "machine busy",
+    ];
+    let mut rows = vec![heading.map(String::from).to_vec()];
+    for (scenario, variants) in by_scenario(outcomes) {
+        for (variant, runs) in variants {
+            let each = |figure: fn(&Outcome) -> String| {
+                runs.iter().map(|run| figure(run)).collect::<Vec<_>>().join(", ")
+            };
+            let most = |figure: fn(&Outcome) -> f64| {
+                runs.iter().map(|run| figure(run)).fold(0.0, f64::max)
+            };
+            rows.push(vec![
+                scenario.to_string(),
+                variant.to_string(),
+                each(|run| run.seed.to_string()),
+                format!(
+                    "{:.0} ({})",
+                    mean(runs.iter().map(|run| run.figures.node_minutes)),
+                    each(|run| format!("{:.0}", run.figures.node_minutes))
+                ),
+                format!("{:.0}", mean(runs.iter().map(|run| run.figures.jobs.into()))),
+                each(|run| run.figures.pods_lost.to_string()),
+                each(|run| run.figures.jobs_evicted.to_string()),
+                format!("{:.1}", most(|run| run.figures.longest_wait)),
+                format!("{:.1}", most(|run| run.figures.longest_wait_beside_room)),
+                answers(&runs),
+                format!("{:.0}%", 100.0 * most(|run| run.machine_busy)),
+            ]);
+        }
+    }
+    markdown_table(rows)
+}
+
+/// The mean for a run, of each answer that was ever given.
+fn answers(runs: &[&Outcome]) -> String {
+    let kinds: BTreeSet<_> = runs.iter().flat_map(|run| run.answers.keys()).collect();
+    let given = kinds.into_iter().filter_map(|kind| {
+        let count = mean(runs.iter().filter_map(|run| run.answers.get(kind).copied()));
+        (count > 0.0).then(|| format!("{kind} {count:.1}"))
+    });
+    given.collect::<Vec<_>>().join(", ")
+}
+
+pub fn targets(judgements: &[Judgement]) -> String {
+    let heading = ["scenario", "figure", "seeds", "value", "target"].map(String::from).to_vec();
+    let row = |judged: &Judgement| {
+        let outcome = if judged.met == Some(true) { "met" } else { "MISSED" };
+        vec![
+            judged.scenario.to_string(),
+            judged.what.clone(),
+            judged.seeds.to_string(),
+            ((judged.value * 1000.0).round() / 1000.0).to_string(),
+            judged.bound.map(|bound| format!("≤ {bound}: {outcome}")).unwrap_or_default(),
+        ]
+    };
+    markdown_table([heading].into_iter().chain(judgements.iter().map(row)).collect())
+}
