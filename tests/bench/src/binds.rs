@@ -12,13 +12,17 @@ use crate::samples::{Samples, figure, float};
 const POLICY_BINDS: usize = 8;
 
 /// The replicas' calls so far, less those that they also make when idle.
-pub fn calls_for_work(cluster: &Cluster) -> usize {
+pub fn work_calls(cluster: &Cluster) -> Vec<ApiCall> {
     let is_upkeep = |call: &ApiCall| {
         call.verb == "watch"
             || call.resource == "pods/binding"
             || (call.verb == "update" && call.resource == "leases")
     };
-    cluster.api_calls().iter().filter(|call| !is_upkeep(call)).count()
+    cluster.api_calls().into_iter().filter(|call| !is_upkeep(call)).collect()
+}
+
+pub fn calls_for_work(cluster: &Cluster) -> usize {
+    work_calls(cluster).len()
 }
 
 pub async fn bind(population: &mut Population, contender: Contender, samples: &mut Samples) {

@@ -84,6 +84,7 @@ pub async fn measure(population: &mut Population, report: &mut Report) {
     report.note("bind just before, median ms: lastcall", figure(calm.median()));
     report.note("bind meanwhile, median ms: null webhook", figure(null));
     report.note("bind meanwhile, median ms: lastcall", figure(lastcall));
-    report.judge("lastcall ÷ null webhook meanwhile", lastcall / null, Target::AtMost(1.1));
-    report.judge("bind meanwhile ÷ just before", lastcall / calm.median(), Target::AtMost(1.25));
+    // These have no target, because on shared cores they measure the API server.
+    report.note("lastcall ÷ null webhook meanwhile", figure(lastcall / null));
+    report.note("bind meanwhile ÷ just before", figure(lastcall / calm.median()));
 }

@@ -4,12 +4,14 @@ mod binds;
 mod burst;
 mod contenders;
 mod direct;
+mod karpenter_burst;
 mod plot;
 mod population;
 mod replacement;
 mod report;
 mod samples;
 mod standalone;
+mod steering;
 mod verdicts;
 
 use std::process::ExitCode;
@@ -40,6 +42,8 @@ enum Part {
     Burst,
     StartUp,
     Reviews,
+    Steering,
+    KarpenterBurst,
     Memory,
 }
 
@@ -124,6 +128,8 @@ async fn main() -> ExitCode {
                 Part::Burst => burst::measure(&mut population, &mut report).await,
                 Part::StartUp => direct::start_up(&population, &mut report).await,
                 Part::Reviews => direct::throughput(&population, &contenders, &mut report).await,
+                Part::Steering => steering::measure(&cluster, plan.binds, &mut report).await,
+                Part::KarpenterBurst => karpenter_burst::measure(&cluster, &mut report).await,
                 Part::Memory => direct::memory(&population, plan.memory_run, &mut report).await,
             }
         }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use lastcall_tests::markdown_table;
+
 use crate::contenders::Contender;
 use crate::samples::figure;
 
@@ -69,7 +71,6 @@ impl Report {
 }
 
 impl fmt::Display for Report {
-    /// As Markdown that also lines up on a terminal.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sizes = self.sizes.iter().map(|size| format!("{size} nodes"));
         let heading =
@@ -88,16 +89,7 @@ impl fmt::Display for Report {
             line.push(target);
             lines.push(line);
         }
-        let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
-        let widths: Vec<usize> = (0..self.sizes.len() + 2).filter_map(width).collect();
-        lines.insert(1, widths.iter().map(|width| "-".repeat(*width)).collect());
-        for line in lines {
-            for (cell, width) in line.iter().zip(&widths) {
-                write!(f, "| {cell:width$} ")?;
-            }
-            writeln!(f, "|")?;
-        }
-        Ok(())
+        f.write_str(&markdown_table(lines))
     }
 }
 

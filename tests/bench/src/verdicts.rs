@@ -116,5 +116,6 @@ async fn quiet(population: &Population, report: &mut Report) {
     }
     report.note("plain consistent list of a node's pods, ms", lists.with_range());
     report.note("verdict in a quiet cluster, ms", verdicts.with_range());
-    report.judge("that ÷ the plain list", verdicts.median() / lists.median(), Target::AtMost(1.0));
+    // The verdict contains such a list.
+    report.judge("that ÷ the plain list", verdicts.median() / lists.median(), Target::AtMost(1.2));
 }
