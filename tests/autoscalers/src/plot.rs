@@ -9,8 +9,6 @@ const LEFT: f64 = 40.0;
 const RIGHT: f64 = 520.0;
 const TOP: f64 = 40.0;
 const BOTTOM: f64 = 300.0;
-/// The first list of nodes arrives one by one within this time, which is not drawn.
-const FIRST_LIST: f64 = 1.0;
 
 pub fn nodes_against_time(scenario: Scenario, runs: &ByVariant) -> String {
     let counts = runs.values().flatten().flat_map(|run| &run.figures.nodes);
@@ -46,13 +44,11 @@ pub fn nodes_against_time(scenario: Scenario, runs: &ByVariant) -> String {
         };
         for run in runs {
             let nodes = &run.figures.nodes;
-            let listed = nodes.partition_point(|(second, _)| *second < FIRST_LIST).max(1);
-            let steps = nodes[listed..]
-                .iter()
-                .map(|(at, count)| format!("H{:.1}V{:.1}", x(*at), y(*count)));
+            let steps =
+                nodes[1..].iter().map(|(at, count)| format!("H{:.1}V{:.1}", x(*at), y(*count)));
             svg.push(format!(
                 r#"<path d="M{LEFT} {:.1}{}H{RIGHT}" fill="none" stroke="{colour}" stroke-width="1.5" opacity="0.8"/>"#,
-                y(nodes[listed - 1].1),
+                y(nodes[0].1),
                 steps.collect::<String>()
             ));
         }

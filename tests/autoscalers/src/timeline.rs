@@ -90,6 +90,7 @@ impl Timeline {
         }
         let count = self.node_count();
         if self.figures.nodes.last().is_none_or(|(_, last)| *last != count) {
+            self.figures.nodes.pop_if(|(at, _)| *at >= second);
             self.figures.nodes.push((second, count));
         }
     }

@@ -1,11 +1,11 @@
 //! Feeds a timeline from the API server's watches.
 
 use std::fmt::Debug;
-use std::future::ready;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use anyhow::{Context, Result, bail};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
@@ -17,11 +17,10 @@ use crate::timeline::{Change, Figures, PodChange, Stage, Timeline};
 
 /// Follows the nodes, and the pods of the test's namespace, for this long.
 pub async fn record(cluster: &Cluster, duration: Duration) -> Result<Figures> {
-    let began = Instant::now();
-    let nodes = follow(cluster.nodes()).map_ok(|(node, deleted)| node_change(&node, deleted));
-    let pods = follow(cluster.pods()).map_ok(|(pod, deleted)| pod_change(&pod, deleted));
-    let mut changes = stream::select(nodes, pods).boxed();
     let mut timeline = Timeline::default();
+    let nodes = follow(cluster.nodes(), node_change, &mut timeline).await?;
+    let pods = follow(cluster.pods(), pod_change, &mut timeline).await?;
+    let (began, mut changes) = (Instant::now(), stream::select(nodes, pods));
     while let Ok(change) = timeout_at(began + duration, changes.next()).await {
         let change = change.context("a watch has ended")?.context("a watch has failed")?;
         timeline.apply(began.elapsed().min(duration).as_secs_f64(), change);
@@ -29,24 +28,28 @@ pub async fn record(cluster: &Cluster, duration: Duration) -> Result<Figures> {
     Ok(timeline.finish(duration.as_secs_f64()))
 }
 
-/// Every state of every object, and whether that is its deletion. A gap would hide a lost pod, so
-/// a watch that would have to list again fails.
-fn follow<K>(api: Api<K>) -> impl Stream<Item = Result<(K, bool)>> + Send
+/// Puts the objects that exist at the timeline's start, and gives every later change. A gap would
+/// hide a lost pod, so a watch that has to list again fails.
+async fn follow<K>(
+    api: Api<K>,
+    change: fn(&K, bool) -> Change,
+    timeline: &mut Timeline,
+) -> Result<BoxStream<'static, Result<Change>>>
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let mut lists = 0;
-    watcher(api, watcher::Config::default()).map_err(anyhow::Error::from).try_filter_map(
-        move |event| {
-            lists += usize::from(matches!(event, Event::Init));
-            ready(match event {
-                _ if lists > 1 => Err(anyhow!("it has expired")),
-                Event::Init | Event::InitDone => Ok(None),
-                Event::InitApply(object) | Event::Apply(object) => Ok(Some((object, false))),
-                Event::Delete(object) => Ok(Some((object, true))),
-            })
-        },
-    )
+    let mut events = watcher(api, watcher::Config::default()).boxed();
+    while let Some(event @ (Event::Init | Event::InitApply(_))) = events.try_next().await? {
+        if let Event::InitApply(object) = event {
+            timeline.apply(0.0, change(&object, false));
+        }
+    }
+    let changes = events.map(move |event| match event? {
+        Event::Apply(object) => Ok(change(&object, false)),
+        Event::Delete(object) => Ok(change(&object, true)),
+        _ => bail!("it has expired"),
+    });
+    Ok(changes.boxed())
 }
 
 /// Nodes and pods are in one etcd, so their resource versions put all changes in order.
