@@ -14,29 +14,30 @@ use serde_json::{Value, json};
 use crate::clearances::wait_until_a_pod_lands;
 use crate::reviews::review;
 
-fn adding(key: &str) -> Value {
+pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+
+pub fn adding(key: &str) -> Value {
     json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}})
 }
 
-/// The gate's refusal, if any. Cluster Autoscaler updates and Karpenter patches. In strict mode
-/// an `Unknown` is a refusal too, which on a busy machine is no reason to fail.
-async fn refusal_of(cluster: &Cluster, node: &Node, key: &str) -> Option<String> {
-    eventually("the gate has a verdict", || async {
-        let tainted = if key == KARPENTER {
-            cluster.patch_node(node, adding(key)).await
-        } else {
-            cluster.try_taint(node, key).await
-        };
-        let message = tainted.is_err().then(|| refusal(tainted));
-        Some(message).filter(|m| m.as_ref().is_none_or(|m| !m.contains("could not check")))
-    })
-    .await
+/// The gate's refusal of one attempt, if any. Cluster Autoscaler updates and Karpenter patches.
+pub async fn refusal_of(cluster: &Cluster, node: &Node, key: &str) -> Option<String> {
+    let tainted = if key == KARPENTER {
+        cluster.patch_node(node, adding(key)).await
+    } else {
+        cluster.try_taint(node, key).await
+    };
+    tainted.is_err().then(|| refusal(tainted))
+}
+
+pub async fn aged(cluster: &Cluster, pod: PodBuilder, node: &Node, seconds: u64) -> Pod {
+    let pod = pod.bind(node).await;
+    cluster.backdate(&pod, Duration::from_secs(seconds)).await;
+    pod
 }
 
 async fn old(cluster: &Cluster, pod: PodBuilder, node: &Node) -> Pod {
-    let pod = pod.bind(node).await;
-    cluster.backdate(&pod, Duration::from_secs(120)).await;
-    pod
+    aged(cluster, pod, node, 120).await
 }
 
 #[tokio::test]
@@ -82,8 +83,7 @@ async fn cluster_autoscaler_may_drain_old_pods_unless_one_must_not_be_evicted() 
     let cluster = Cluster::shared_strict().await;
     let (drainable, pinned) = (cluster.add_node().await, cluster.add_node().await);
     old(&cluster, cluster.pod(), &drainable).await;
-    let unevictable =
-        cluster.pod().annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", "false");
+    let unevictable = cluster.pod().annotated(SAFE_TO_EVICT, "false");
     let pod = old(&cluster, unevictable, &pinned).await;
 
     assert_eq!(refusal_of(&cluster, &drainable, AUTOSCALER).await, None);
@@ -91,8 +91,10 @@ async fn cluster_autoscaler_may_drain_old_pods_unless_one_must_not_be_evicted() 
 }
 
 #[tokio::test]
-async fn karpenter_may_drain_a_new_pod_along_with_old_ones_unless_the_drain_would_not_evict_it() {
-    let cluster = Cluster::shared_strict().await;
+async fn without_the_deletion_gate_a_new_pod_that_karpenters_drain_would_not_evict_refuses_the_taint()
+ {
+    let cluster =
+        Cluster::builder().values(json!({"deletionGate": {"enabled": false}})).start().await;
     for (newcomer, refused) in [
         (cluster.pod(), false),
         (cluster.pod().tolerating_everything(), true),
@@ -221,15 +223,10 @@ async fn a_taint_that_is_never_stored_closes_the_node_only_while_it_could_be() {
 async fn audit_mode_lets_the_taint_through_and_records_the_refusal() {
     let cluster = Cluster::shared_audit().await;
     let node = cluster.add_node().await;
-    let pod = cluster.bind_new_pod(&node).await;
+    let pod = cluster.pod().annotated(SAFE_TO_EVICT, "false").bind(&node).await;
 
     let taint = format!("{AUTOSCALER}:NoSchedule");
-    let warned = eventually("the gate has a verdict", || async {
-        cluster.untaint(&node, AUTOSCALER).await;
-        let tainted = cluster.kubectl(&["taint", "node", node.name(), &taint]).await;
-        Some(tainted).filter(|output| !output.stderr.contains("could not check"))
-    })
-    .await;
+    let warned = cluster.kubectl(&["taint", "node", node.name(), &taint]).await;
 
     assert!(warned.code == Some(0) && warned.stderr.contains("would have refused"), "{warned:?}");
     let message = cluster.event(&node, "ScaleDownAborted").await.message.unwrap();
@@ -239,41 +236,48 @@ async fn audit_mode_lets_the_taint_through_and_records_the_refusal() {
     );
     let clearances = cluster.clearances_of(&node).await;
     assert!(clearances.iter().all(|c| c.spec.taint_gate.as_ref().unwrap().advisory));
+    let listed = cluster.kubectl(&["get", "nodeclearances", clearances[0].name()]).await.success();
+    assert!(
+        ["Advisory", "Abort", "PodsPresent"].iter().all(|cell| listed.contains(cell)),
+        "{listed}"
+    );
 }
 
 #[tokio::test]
-async fn unknown_allows_with_a_warning_unless_the_gate_is_strict() {
+async fn with_no_verdict_it_asks_again_and_then_allows_unless_it_is_strict() {
     for strict in [false, true] {
         // It stays cold for the whole test.
-        let values =
-            json!({"commitBound": "10m", "replicaCount": 1, "taintGate": {"strict": strict}});
+        let gate = json!({"strict": strict, "autoscalerLooksAgain": false});
+        let values = json!({"commitBound": "10m", "replicaCount": 1, "taintGate": gate});
         let cluster = Cluster::builder().values(values).cold().start().await;
         let (empty, occupied) = (cluster.add_node().await, cluster.add_node().await);
         cluster.bind_new_pod(&occupied).await;
-        let taint = |node: &Node| {
-            let (cluster, node) = (cluster.clone(), node.clone());
-            async move {
-                cluster.untaint(&node, AUTOSCALER).await;
-                cluster
-                    .kubectl(&["taint", "node", node.name(), &format!("{AUTOSCALER}:NoSchedule")])
-                    .await
-            }
-        };
-
-        let output = eventually("the gate is called", || async {
-            Some(taint(&empty).await)
-                .filter(|output| output.stderr.contains("lastcall is not warm"))
+        until("the gate is called", || async {
+            cluster.untaint(&occupied, AUTOSCALER).await;
+            let message = refusal_of(&cluster, &occupied, AUTOSCALER).await;
+            message.is_some_and(|message| message.contains("may not have known"))
         })
         .await;
 
-        assert_eq!(output.code != Some(0), strict, "{output:?}");
+        let message = refusal_of(&cluster, &empty, AUTOSCALER).await;
+
+        assert_eq!(
+            message.map(|message| message.contains("could not check")),
+            strict.then_some(true)
+        );
         cluster.event(&empty, "ScaleDownUnverified").await;
-        let reasons =
-            cluster.clearances_of(&empty).await.into_iter().filter_map(|c| c.status?.reason);
-        assert!(reasons.into_iter().any(|reason| reason == Reason::NotWarm));
-        until("a cold member still sees a pod", || async {
-            taint(&occupied).await.stderr.contains("may not have known")
-        })
-        .await;
+        let reason = eventually("the clearance has its verdict", || async {
+            cluster.clearances_of(&empty).await.pop()?.status?.reason
+        });
+        assert_eq!(reason.await, Reason::NotWarm);
+        let metrics = cluster.metrics().await;
+        let answers = |decision, reason| {
+            metrics.count(
+                "lastcall_admissions_total",
+                &[("gate", "taint"), ("decision", decision), ("reason", reason)],
+            )
+        };
+        assert!(answers("held", "NoVerdictYet") >= 1, "it asks again while that is free");
+        assert_eq!(answers(if strict { "denied" } else { "allowed" }, "Unknown"), 1);
     }
 }

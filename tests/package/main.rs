@@ -40,7 +40,8 @@ async fn the_installed_programs_and_the_packaged_chart_abort_a_scale_down() {
     let chart = outside.path().join(concat!("lastcall-", env!("CARGO_PKG_VERSION"), ".tgz"));
     let cluster = Cluster::builder().binaries(binaries).chart(chart).start().await;
     let node = cluster.add_node().await;
-    let pod = cluster.bind_new_pod(&node).await;
+    let pod = cluster.pod().annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", "false");
+    let pod = pod.bind(&node).await;
 
     let taint = refusal(cluster.try_taint(&node, CLUSTER_AUTOSCALER_TAINT).await);
     cluster.cordon(&node).await;

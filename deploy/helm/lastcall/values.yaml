@@ -43,6 +43,17 @@ taintGate:
   strict: null
   # A pod that arrived this recently may have been missed.
   window: 60s
+  # Cluster Autoscaler looks at a node again after its taint, so the taint only has to wait for
+  # placements in flight. It does from 1.26. null goes by the cluster's version.
+  autoscalerLooksAgain: null
+
+deletionGate:
+  # Hold the deletion of a Karpenter NodeClaim while that would kill a pod. It needs no Karpenter.
+  enabled: true
+
+letFinish:
+  # For how long after its start a job is waited for, unless its annotation says otherwise.
+  limit: 1h
 
 # The keys of the taints that close a node.
 taints:

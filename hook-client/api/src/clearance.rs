@@ -18,6 +18,7 @@ use strum::{EnumIter, IntoStaticStr};
     status = "NodeClearanceStatus",
     doc = "A request to terminate a node, and lastcall's verdict on it.",
     printcolumn = r#"{"name":"Node","type":"string","jsonPath":".spec.nodeName"}"#,
+    printcolumn = r#"{"name":"Kind","type":"string","jsonPath":".status.kind"}"#,
     printcolumn = r#"{"name":"Verdict","type":"string","jsonPath":".status.verdict"}"#,
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.reason"}"#,
     printcolumn = r#"{"name":"Pods","type":"integer","jsonPath":".status.podCount"}"#,
@@ -120,7 +121,7 @@ fn default_ttl_seconds() -> i32 {
 }
 
 /// Who asked, and so what the verdict means. The text is its label in metrics and logs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum ClearanceKind {
     /// A caller asks about all workload.
@@ -147,11 +148,38 @@ pub struct TaintGate {
     #[schemars(length(max = 64))]
     pub node_resource_version: String,
     /// A pod that arrived at most this long before the clearance is recent.
-    #[schemars(range(min = 0))]
+    #[schemars(range(min = 0, max = 86_400))]
     pub window_seconds: i32,
     /// In audit mode: the verdict is only recorded, and the node is not closed.
     #[serde(default)]
     pub advisory: bool,
+    /// What else guards the node after the taint, so that the question can be narrower.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>", length(max = 63))]
+    pub follow_up: Option<FollowUp>,
+    /// The member whose gate asks.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub asked_by: Option<String>,
+    /// When the gate asked, in Unix time. A burst can delay the clearance's creation.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 253_402_207_200_i64))]
+    pub asked_at_second: Option<i64>,
+}
+
+/// What guards a node once its taint is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FollowUp {
+    /// The autoscaler looks at the node again.
+    SecondLook,
+    /// lastcall's deletion gate can hold the autoscaler's next call.
+    DeletionGate,
+    /// From a later release. It counts as none.
+    #[serde(other)]
+    Other,
 }
 
 /// The answer.
@@ -159,6 +187,11 @@ pub struct TaintGate {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct NodeClearanceStatus {
+    /// Full asks about all workload. TaintGate asks only about pods that an autoscaler may have missed. Advisory is that in audit mode, and stops nothing.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>", regex(pattern = "^(Full|TaintGate|Advisory)$"))]
+    pub kind: Option<ClearanceKind>,
     /// Written once. Only Safe is permission to terminate the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", regex(pattern = "^(Safe|Abort|Gone|Unknown)$"))]
@@ -178,8 +211,14 @@ pub struct NodeClearanceStatus {
     pub pods: Vec<BlockingPod>,
     /// How many pods stand in the way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 2_147_483_647))]
     pub pod_count: Option<i32>,
-    /// The members that have closed the node.
+    /// With a gate's Safe: how many workload pods are left for the autoscaler to drain.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 2_147_483_647))]
+    pub workload_count: Option<i32>,
+    /// The members that have closed the node. Each member's last entry counts.
     #[serde(default)]
     pub acks: Vec<Ack>,
     /// When the clearance stopped closing the node.
@@ -266,12 +305,16 @@ pub enum PodState {
     InFlight,
 }
 
+/// Marks an ack that does not vouch. It is part of the name, so that a release that knows nothing
+/// of it finds no ack from that member, and still sees what is in flight.
+pub const PARTIAL_ACK: &str = "/partial";
+
 /// A member's word that it has closed the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Ack {
-    /// The name of the member's Lease.
+    /// The name of the member's Lease, followed by /partial if the member may have missed a placement.
     pub member: String,
     /// A fingerprint of the member's workload rule.
     pub rule: String,
@@ -283,6 +326,7 @@ pub struct Ack {
     pub in_flight: Vec<BlockingPod>,
     /// How many such placements there are.
     #[serde(default)]
+    #[schemars(range(min = 0, max = 2_147_483_647))]
     pub in_flight_count: i32,
     /// Whether a drain might leave one of them on the node.
     #[serde(default)]

@@ -31,6 +31,15 @@ pub struct MemberInfo {
     pub certificate_error: Option<String>,
     /// Up to 20 nodes whose taint has outlived `maxTaintAge`.
     pub stuck_nodes: Vec<String>,
+    pub gates: Gates,
+}
+
+/// How a member's gates are set. All are off for a release that has none of them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Gates {
+    pub autoscaler_looks_again: bool,
+    pub deletion: bool,
 }
 
 impl MemberInfo {

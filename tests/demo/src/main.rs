@@ -10,6 +10,7 @@ use kube::api::ListParams;
 use lastcall_api::EVENT_LABEL;
 use lastcall_tests::races::{Autoscaler, Race, Story};
 use lastcall_tests::{CLUSTER_AUTOSCALER_TAINT, Cluster, Tool, binary, unique};
+use serde_json::json;
 
 #[derive(Parser)]
 struct Arguments {
@@ -27,7 +28,9 @@ async fn main() -> Result<()> {
         tool.find()?;
     }
     println!("Starting a real etcd, kube-apiserver and kube-scheduler on loopback.");
-    let cluster = Cluster::builder().unguarded().start().await;
+    // The script terminates right after its taint, as Cluster Autoscaler did before 1.26.
+    let values = json!({"taintGate": {"autoscalerLooksAgain": false}});
+    let cluster = Cluster::builder().values(values).unguarded().start().await;
     println!("Kubernetes 1.{} is up. The autoscaler is a script.", cluster.minor_version());
 
     println!("\n=== Without lastcall ===");

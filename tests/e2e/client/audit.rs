@@ -21,7 +21,8 @@ async fn it_tells_which_pod_stopped_which_scale_down_after_the_node_is_gone() {
     let cluster = Cluster::shared().await;
     let auditor = cluster.user_with_role("lastcall-auditor").await;
     let (a, b) = (cluster.add_node().await, cluster.add_node().await);
-    let (on_a, on_b) = (cluster.bind_new_pod(&a).await, cluster.bind_new_pod(&b).await);
+    let pinned = cluster.pod().annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", "false");
+    let (on_a, on_b) = (pinned.bind(&a).await, cluster.bind_new_pod(&b).await);
     assert!(refusal(cluster.try_taint(&a, CLUSTER_AUTOSCALER_TAINT).await).contains(on_a.name()));
     cluster.cordon(&b).await;
     let odd_requester = "--requester=night\x1b[2J\nshift";

@@ -45,10 +45,11 @@ impl Cluster {
         Self::builder().audit_log().share("shared", &SHARED).await
     }
 
-    /// Like [`Cluster::shared`], with `strict: true`.
+    /// Like [`Cluster::shared`], with `strict: true`, for an autoscaler that does not look again.
     pub async fn shared_strict() -> Self {
         static SHARED: Shared = Shared::new();
-        Self::builder().values(json!({"strict": true})).share("shared-strict", &SHARED).await
+        let values = json!({"strict": true, "taintGate": {"autoscalerLooksAgain": false}});
+        Self::builder().values(values).share("shared-strict", &SHARED).await
     }
 
     /// Like [`Cluster::shared`], with `mode: audit`.

@@ -91,7 +91,7 @@ impl Packed {
 pub struct Ledger {
     entries: VecDeque<Packed>,
     text_bytes: usize,
-    /// When the last placement that did not fit can no longer be stored.
+    /// When the last placement that is missing from it can no longer be stored.
     incomplete_until: Option<Moment>,
     capacity: usize,
     commit_bound: Duration,
@@ -114,15 +114,19 @@ impl Ledger {
             self.text_bytes += entry.text.len();
             self.entries.push_back(entry);
         } else {
-            self.incomplete_until = Some(expires);
+            self.missed_one(now);
         }
     }
 
-    /// The live entries for a node, or `None` while some placement is missing from the ledger.
-    pub fn entries_for(&mut self, node: &str, now: Moment) -> Option<Vec<Entry>> {
+    /// A placement went by that is not in the ledger.
+    pub fn missed_one(&mut self, now: Moment) {
+        self.incomplete_until = Some(now + self.commit_bound);
+    }
+
+    /// The live entries for a node. There may be others unless the ledger is complete.
+    pub fn entries_for(&mut self, node: &str, now: Moment) -> Vec<Entry> {
         self.expire(now);
-        let entries = self.entries.iter().filter_map(|entry| entry.unpack_if_on(node));
-        self.incomplete_until.is_none().then(|| entries.collect())
+        self.entries.iter().filter_map(|entry| entry.unpack_if_on(node)).collect()
     }
 
     pub fn len(&mut self, now: Moment) -> usize {
@@ -130,14 +134,13 @@ impl Ledger {
         self.entries.len()
     }
 
-    pub fn is_complete(&mut self, now: Moment) -> bool {
-        self.expire(now);
-        self.incomplete_until.is_none()
+    pub fn is_complete(&self, now: Moment) -> bool {
+        self.incomplete_until.is_none_or(|until| until <= now)
     }
 
     /// Whether nothing that this member admitted can still be stored.
     pub fn is_empty(&mut self, now: Moment) -> bool {
-        self.is_complete(now) && self.entries.is_empty()
+        self.is_complete(now) && self.len(now) == 0
     }
 
     fn expire(&mut self, now: Moment) {

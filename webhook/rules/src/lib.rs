@@ -1,5 +1,7 @@
 //! lastcall's decisions. Nothing here does I/O or reads a clock.
 
+mod checks;
+pub mod deletion_gate;
 pub mod history;
 pub mod identity;
 pub mod ledger;
@@ -20,8 +22,9 @@ mod workload;
 
 use std::time::Duration;
 
+pub use checks::Checks;
 use jiff::Timestamp;
-pub use member::{Closure, Member, Settings};
+pub use member::{Closure, LedgerReading, Member, Settings, Signer};
 pub use nodes::{KnownNode, Node, Nodes};
 pub use pod::{Pod, PodId};
 pub use taints::{DRAIN_TAINT, Taint, TaintKeys, TaintKind};

@@ -4,14 +4,18 @@
 use std::time::Duration;
 
 use crate::ledger::Entry;
-use crate::schedule::{Look, Schedule, Situation};
-use crate::verdict::{Ack, Finding, InFlight, Question, Quorum, Shortfall, Tally};
-use crate::{Member, Moment, Node};
+use crate::schedule::{Look, Schedule, Situation, stand_in_after};
+use crate::verdict::{Ack, Finding, InFlight, Question, Quorum, Shortfall, Tally, latest_acks};
+use crate::{Member, Moment, Node, Signer};
 
 /// How often a pending clearance is reconsidered when nothing has changed.
 const TICK: Duration = Duration::from_millis(100);
 const STANDING_TICK: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(250);
+/// The least time between two readings of the placements that are waited for.
+const SETTLE_AGAIN: Duration = Duration::from_millis(200);
+/// A node that is gone reopens for nobody, so the others leave its clearance to one member.
+const STAND_IN_TO_END: Duration = Duration::from_secs(2);
 /// Kept back from the timeout, for writing `Unknown`.
 const TIME_TO_WRITE: Duration = Duration::from_millis(100);
 
@@ -22,6 +26,8 @@ pub struct Terms {
     pub question: Question,
     pub timeout: Duration,
     pub ttl: Duration,
+    /// The member whose gate asked. It saves a write by sending its ack with the verdict.
+    pub asker: Option<String>,
     /// Too many clearances are pending for this one to be worked on.
     pub crowded_out: bool,
 }
@@ -108,9 +114,7 @@ pub enum Event {
 enum Phase {
     #[default]
     Resting,
-    Settling {
-        name: String,
-    },
+    Settling(Signer),
     Acknowledging,
     ListingLeases(Look),
     ReadingNode(Look, Result<Quorum, Shortfall>),
@@ -133,6 +137,18 @@ pub struct Life {
     /// Why the last try at a verdict failed, if a call failed.
     failure: Option<String>,
     just_failed: bool,
+    own_ack: OwnAck,
+    settle_again_at: Duration,
+    gone_since: Option<Duration>,
+}
+
+/// Whether this member's ack can travel with its verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum OwnAck {
+    MayWait,
+    /// It is the last of the acks in `latest`, and is not stored.
+    Unsent,
+    GoesAlone,
 }
 
 impl Stored {
@@ -144,8 +160,17 @@ impl Stored {
 
 impl Life {
     pub fn new(terms: Terms, latest: Stored) -> Self {
-        let (phase, schedule) = (Phase::Resting, Schedule::default());
-        Self { terms, latest, phase, schedule, failure: None, just_failed: false }
+        Self {
+            own_ack: if terms.asker.is_some() { OwnAck::MayWait } else { OwnAck::GoesAlone },
+            terms,
+            latest,
+            phase: Phase::Resting,
+            schedule: Schedule::default(),
+            failure: None,
+            just_failed: false,
+            settle_again_at: Duration::ZERO,
+            gone_since: None,
+        }
     }
 
     pub fn terms(&self) -> &Terms {
@@ -166,23 +191,22 @@ impl Life {
 
     pub fn step(&mut self, event: Event, around: &mut Surroundings<'_>) -> Action {
         let (phase, action) = match (std::mem::take(&mut self.phase), event) {
-            (Phase::Settling { name }, Event::Settled(in_flight)) => (
-                Phase::Acknowledging,
-                Action::WriteAck(around.member.ack(name, in_flight, around.now)),
-            ),
+            (Phase::Settling(signer), Event::Settled(in_flight)) => {
+                self.acknowledge(around.member.ack(signer, in_flight, around.now), around)
+            }
             (Phase::Acknowledging, Event::Stored(stored)) => {
                 self.latest = stored;
                 self.look_if_due(around)
             }
             // A failing ack must not keep this member from looking: `Abort` needs none.
-            (Phase::Settling { .. } | Phase::Acknowledging, Event::Failed(why)) => {
+            (Phase::Settling(_) | Phase::Acknowledging, Event::Failed(why)) => {
                 self.fail(why);
                 self.look_if_due(around)
             }
             (Phase::ListingLeases(look), Event::Leases(leases)) => {
                 match around.member.quorum(&self.latest.acks, &leases, around.now) {
                     Err(_) if look == Look::Deciding => self.rest(),
-                    quorum => (Phase::ReadingNode(look, quorum), Action::ReadNode),
+                    quorum => self.look(look, quorum, around),
                 }
             }
             (Phase::ReadingNode(look, quorum), Event::Node(node)) => {
@@ -193,8 +217,11 @@ impl Life {
                 }
             }
             (Phase::ListingPods(look, quorum, node_uid), Event::Pods(tally)) => {
-                match self.terms.question.conclude(tally, &self.latest.acks, quorum) {
+                match self.terms.question.conclude(&tally, &self.latest.acks, quorum) {
                     finding if look != Look::Last && finding.may_yet_change() => self.rest(),
+                    Finding::Safe { .. } if around.member.may_have_missed(around.now) => {
+                        self.rest()
+                    }
                     finding => self.write_found(finding, node_uid),
                 }
             }
@@ -214,7 +241,7 @@ impl Life {
                 (Phase::Recovering(again), Action::BackOff(RETRY))
             }
             (Phase::Writing(again) | Phase::Recovering(again), Event::Stored(stored)) => {
-                self.latest = stored;
+                (self.latest, self.own_ack) = (stored, OwnAck::GoesAlone);
                 self.go_on(again, around)
             }
             (Phase::Recovering(again), _) => self.go_on(again, around),
@@ -231,6 +258,10 @@ impl Life {
     }
 
     fn go_on(&mut self, unwritten: Option<Conclusion>, around: &mut Surroundings<'_>) -> Next {
+        if self.own_ack == OwnAck::Unsent {
+            self.latest.acks.pop();
+            self.own_ack = OwnAck::GoesAlone;
+        }
         let Some(watched) = around.watched else { return (Phase::Resting, Action::Stop) };
         if watched.progress() > self.latest.progress() {
             self.latest = watched.clone();
@@ -253,13 +284,86 @@ impl Life {
         if self.latest.edited {
             return self.write(Conclusion::Edited);
         }
-        let me = around.member.name();
-        if self.latest.acks.iter().all(|ack| Some(ack.member.as_str()) != me)
-            && let Some((name, entries)) = around.member.begin_ack(&self.terms.node, around.now)
+        if self.defers_ack(around) {
+            return self.rest();
+        }
+        if self.owes_ack(around)
+            && let Some(reading) = around.member.begin_ack(&self.terms.node, around.now)
         {
-            return (Phase::Settling { name }, Action::Settle(entries));
+            return (Phase::Settling(reading.signer), Action::Settle(reading.entries));
         }
         self.look_if_due(around)
+    }
+
+    fn is_asker(&self, around: &Surroundings<'_>) -> bool {
+        self.terms.asker.as_deref().is_some_and(|asker| Some(asker) == around.member.name())
+    }
+
+    /// The asker acknowledges last, unless the others take too long.
+    fn defers_ack(&self, around: &Surroundings<'_>) -> bool {
+        let is_awaited = |peer: &String| {
+            Some(peer) != self.terms.asker.as_ref()
+                && self.latest.acks.iter().all(|ack| ack.member != *peer)
+        };
+        self.own_ack == OwnAck::MayWait
+            && self.is_asker(around)
+            && around.age < stand_in_after(self.terms.timeout) / 2
+            && around.peers.iter().any(is_awaited)
+    }
+
+    fn my_ack(&self, around: &Surroundings<'_>) -> Option<&Ack> {
+        self.latest.acks.iter().rfind(|ack| Some(ack.member.as_str()) == around.member.name())
+    }
+
+    fn owes_ack(&self, around: &Surroundings<'_>) -> bool {
+        self.my_ack(around).is_none_or(|mine| {
+            let waits = mine.in_flight.count > 0 && self.terms.question.awaits_placements();
+            mine.partial != around.member.may_have_missed(around.now)
+                || (waits && around.age >= self.settle_again_at)
+        })
+    }
+
+    fn acknowledge(&mut self, ack: Ack, around: &Surroundings<'_>) -> Next {
+        let gist = |ack: &Ack| (ack.partial, ack.in_flight.count > 0);
+        if ack.in_flight.count > 0 && self.terms.question.awaits_placements() {
+            self.settle_again_at = around.age + SETTLE_AGAIN.max(around.age / 8);
+        }
+        if self.my_ack(around).is_some_and(|mine| gist(mine) == gist(&ack)) {
+            return self.look_if_due(around);
+        }
+        if std::mem::replace(&mut self.own_ack, OwnAck::GoesAlone) == OwnAck::MayWait
+            && self.is_asker(around)
+        {
+            self.latest.acks.push(ack.clone());
+            if self.is_ripe(around) {
+                self.own_ack = OwnAck::Unsent;
+                return (Phase::ListingLeases(Look::Deciding), Action::ListLeases);
+            }
+            self.latest.acks.pop();
+        }
+        (Phase::Acknowledging, Action::WriteAck(ack))
+    }
+
+    /// Whether a look now is likely to be the last that is needed.
+    fn is_ripe(&self, around: &Surroundings<'_>) -> bool {
+        let waits = self.terms.question.awaits_placements()
+            && latest_acks(&self.latest.acks).any(|ack| ack.in_flight.count > 0);
+        !waits && self.likely_quorum(around).is_ok()
+    }
+
+    /// A gate's `Safe` for a node that has changed lets nothing through, since the update that it
+    /// holds cannot be stored. So the watched node will do, unless it is the reason to stop.
+    fn look(
+        &self,
+        look: Look,
+        quorum: Result<Quorum, Shortfall>,
+        around: &Surroundings<'_>,
+    ) -> Next {
+        let question = &self.terms.question;
+        if question.gate.is_some() && question.node_uid.is_some() && !self.looks_moot(around) {
+            return (Phase::ListingPods(look, quorum, question.node_uid.clone()), Action::ListPods);
+        }
+        (Phase::ReadingNode(look, quorum), Action::ReadNode)
     }
 
     fn look_if_due(&mut self, around: &Surroundings<'_>) -> Next {
@@ -272,14 +376,13 @@ impl Life {
             timeout: self.terms.timeout,
             me: around.member.name(),
             acks: &self.latest.acks,
-            quorum_likely: likely.is_ok(),
+            quorum_likely: self.is_ripe(around),
+            has_asker: self.terms.asker.as_ref().is_some_and(|asker| around.peers.contains(asker)),
             looks_moot: self.looks_moot(around),
         };
         match (self.schedule.next(&situation), likely) {
             (None, _) => self.rest(),
-            (Some(Look::Early), Err(shortfall)) => {
-                (Phase::ReadingNode(Look::Early, Err(shortfall)), Action::ReadNode)
-            }
+            (Some(Look::Early), Err(shortfall)) => self.look(Look::Early, Err(shortfall), around),
             (Some(look), _) => (Phase::ListingLeases(look), Action::ListLeases),
         }
     }
@@ -305,14 +408,21 @@ impl Life {
         (Phase::Writing(again), Action::WriteVerdict(conclusion))
     }
 
-    fn end_if_due(&self, around: &Surroundings<'_>) -> Next {
+    fn end_if_due(&mut self, around: &Surroundings<'_>) -> Next {
         if around.age >= self.terms.ttl {
             (Phase::Writing(None), Action::WriteEnd)
-        } else if self.looks_moot(around) {
+        } else if self.looks_moot(around) && self.is_my_turn_to_end(around) {
             (Phase::ConfirmingMoot(around.age), Action::ReadNode)
         } else {
             self.stand(around)
         }
+    }
+
+    fn is_my_turn_to_end(&mut self, around: &Surroundings<'_>) -> bool {
+        let decider = self.latest.acks.iter().rfind(|ack| ack.warm).map(|ack| ack.member.as_str());
+        around.member.nodes.get(&self.terms.node).is_some()
+            || decider == around.member.name()
+            || around.age >= *self.gone_since.get_or_insert(around.age) + STAND_IN_TO_END
     }
 
     fn stand(&self, around: &Surroundings<'_>) -> Next {
@@ -355,6 +465,6 @@ type Next = (Phase, Action);
 
 impl Conclusion {
     pub fn is_safe(&self) -> bool {
-        matches!(self, Self::Found { finding: Finding::Safe, .. })
+        matches!(self, Self::Found { finding: Finding::Safe { .. }, .. })
     }
 }

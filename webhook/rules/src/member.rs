@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::ledger::{Entry, Ledger};
-use crate::verdict::{Ack, InFlight, Quorum, Shortfall};
-use crate::{Moment, Nodes, TaintKeys, Warmth, WorkloadRule};
+use crate::verdict::{Ack, InFlight, Quorum, Shortfall, latest_acks};
+use crate::{Checks, Moment, Nodes, TaintKeys, Warmth, WorkloadRule};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Settings {
@@ -29,6 +29,19 @@ pub struct Closure {
     pub full: bool,
 }
 
+/// Who acknowledges, as of when its ledger was read.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Signer {
+    pub name: String,
+    /// It may have missed a placement, so it only says what it knows.
+    pub partial: bool,
+}
+
+pub struct LedgerReading {
+    pub signer: Signer,
+    pub entries: Vec<Entry>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Lease {
     name: String,
@@ -42,6 +55,7 @@ pub struct Member {
     pub nodes: Nodes,
     pub ledger: Ledger,
     pub warmth: Warmth,
+    pub checks: Checks,
     pub(crate) settings: Arc<Settings>,
     /// By node name, then by clearance UID.
     closures: BTreeMap<String, BTreeMap<String, Closure>>,
@@ -56,6 +70,7 @@ impl Member {
             nodes: Nodes::new(settings.max_taint_age),
             ledger: Ledger::new(settings.ledger_capacity, settings.commit_bound),
             warmth: Warmth::new(settings.commit_bound),
+            checks: Checks::default(),
             settings,
             closures: BTreeMap::new(),
             lease: None,
@@ -134,17 +149,22 @@ impl Member {
         only_tainted.count() + self.closures.len()
     }
 
-    /// Its name, and the entries to settle before it acknowledges a clearance that has closed
-    /// this node. `None` while it must withhold its ack.
-    pub fn begin_ack(&mut self, node: &str, now: Moment) -> Option<(String, Vec<Entry>)> {
-        let name = self.name().filter(|_| !self.warmth.withholds_acks(now))?.to_owned();
-        Some((name, self.ledger.entries_for(node, now)?))
+    /// Whether it knows of a placement that may have gone by unseen and may still be stored.
+    pub fn may_have_missed(&self, now: Moment) -> bool {
+        self.warmth.knows_of_a_gap(now) || !self.ledger.is_complete(now)
     }
 
-    /// Its ack, under the name that it had when it read its ledger.
-    pub fn ack(&self, name: String, in_flight: InFlight, now: Moment) -> Ack {
+    /// The entries to settle before it acknowledges a clearance that has closed this node. `None`
+    /// unless it has joined.
+    pub fn begin_ack(&mut self, node: &str, now: Moment) -> Option<LedgerReading> {
+        let signer = Signer { name: self.name()?.to_owned(), partial: self.may_have_missed(now) };
+        Some(LedgerReading { signer, entries: self.ledger.entries_for(node, now) })
+    }
+
+    pub fn ack(&self, signer: Signer, in_flight: InFlight, now: Moment) -> Ack {
         Ack {
-            member: name,
+            member: signer.name,
+            partial: signer.partial || self.may_have_missed(now),
             rule: self.settings.workload.fingerprint(),
             warm: self.warmth.is_warm(now),
             in_flight: in_flight.pods,
@@ -170,8 +190,19 @@ impl Member {
         if !leases.iter().any(|lease| Some(lease.as_str()) == self.name()) {
             return Err(Shortfall::NotAMember);
         }
-        let silent = leases.iter().filter(|lease| acks.iter().all(|ack| ack.member != **lease));
-        let silent: Vec<String> = silent.cloned().collect();
-        if silent.is_empty() { Ok(Quorum(())) } else { Err(Shortfall::AcksMissing(silent)) }
+        let ack_of = |lease: &String| latest_acks(acks).find(|ack| ack.member == *lease);
+        let those = |test: &dyn Fn(&String) -> bool| -> Vec<String> {
+            leases.iter().filter(|lease| test(lease)).cloned().collect()
+        };
+        let unsure = those(&|lease| {
+            let is_me = Some(lease.as_str()) == self.name();
+            ack_of(lease).is_some_and(|ack| ack.partial) || (is_me && self.may_have_missed(now))
+        });
+        let silent = those(&|lease| ack_of(lease).is_none());
+        match (unsure.is_empty(), silent.is_empty()) {
+            (false, _) => Err(Shortfall::MayHaveMissed(unsure)),
+            (_, false) => Err(Shortfall::AcksMissing(silent)),
+            _ => Ok(Quorum(())),
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
-use crate::{Moment, Taint};
+use crate::{Moment, Taint, TaintKeys, TaintKind};
 
 /// The few facts about a node that decisions rest on.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -16,6 +16,7 @@ pub struct Node {
     /// Only the closing ones.
     pub taints: Box<[Taint]>,
     pub cordoned: bool,
+    pub ready: bool,
     pub deleting: bool,
     /// Annotated to keep the taint gate out of its way.
     pub ungated: bool,
@@ -24,6 +25,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// It has an involuntary taint, so no gate stands in its way.
+    pub fn is_going_anyway(&self, keys: &TaintKeys) -> bool {
+        self.taints.iter().any(|taint| keys.kind_of(taint) == Some(TaintKind::Involuntary))
+    }
+
     /// Neither tainted nor cordoned, so the scheduler has no reason to avoid it.
     pub fn looks_open(&self) -> bool {
         self.taints.is_empty() && !self.cordoned
@@ -114,7 +120,7 @@ impl Nodes {
         })
     }
 
-    fn since(&self, name: &str, node: &Node, taint: &Taint, now: Moment) -> Moment {
+    pub(crate) fn since(&self, name: &str, node: &Node, taint: &Taint, now: Moment) -> Moment {
         let known = self.by_name.get(name).filter(|known| known.node.uid == node.uid);
         known.and_then(|known| known.since(taint)).unwrap_or(now)
     }

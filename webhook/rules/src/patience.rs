@@ -42,20 +42,19 @@ impl<'de> Deserialize<'de> for LetFinish {
     }
 }
 
-/// Until when the pod is waited for, or `None` if it is not, or no longer. `unmarked_jobs` says
-/// whether a pod that runs to completion is waited for without the annotation.
+/// Until when the pod is waited for, or `None` if it is not, or no longer. `by_default` says whether
+/// it is waited for without the annotation.
 pub fn waits_until(
     pod: &Pod,
-    unmarked_jobs: bool,
+    by_default: bool,
     default_limit: Duration,
     now: Timestamp,
 ) -> Option<Timestamp> {
     let limit = match pod.metadata.annotations.let_finish {
-        Some(LetFinish::No) => return None,
         Some(LetFinish::ForSeconds(seconds)) => Duration::from_secs(seconds.into()),
         Some(LetFinish::Yes | LetFinish::NotUnderstood) => default_limit,
-        None if unmarked_jobs && pod.runs_to_completion() => default_limit,
-        None => return None,
+        None if by_default => default_limit,
+        Some(LetFinish::No) | None => return None,
     };
     if pod.is_finished() || pod.metadata.deletion_timestamp.is_some() {
         return None;

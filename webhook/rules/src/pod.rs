@@ -188,13 +188,31 @@ impl Pod {
     /// Whether a drain that follows this `NoSchedule` taint would not simply evict the pod. With
     /// no value given, a toleration for any value counts.
     pub fn resists_drain(&self, key: &str, value: Option<&str>) -> bool {
-        let tolerates = |toleration: &Toleration| {
-            (toleration.effect.is_empty() || toleration.effect == "NoSchedule")
+        self.must_not_be_disrupted() || self.tolerates(key, value, "NoSchedule")
+    }
+
+    /// Karpenter also takes a duration here, so anything but "false" may hold its drain.
+    pub fn must_not_be_disrupted(&self) -> bool {
+        self.metadata.annotations.do_not_disrupt.is_some_and(|flag| flag != Flag::False)
+    }
+
+    /// With no value given, a toleration for any value counts.
+    pub fn tolerates(&self, key: &str, value: Option<&str>, effect: &str) -> bool {
+        self.spec.tolerations.iter().any(|toleration| {
+            (toleration.effect.is_empty() || toleration.effect == effect)
                 && (toleration.key.is_empty() || toleration.key == key)
                 && (toleration.operator == "Exists" || value.is_none_or(|v| v == toleration.value))
-        };
-        // Karpenter also takes a duration here, so anything but "false" may hold the drain.
-        self.metadata.annotations.do_not_disrupt.is_some_and(|flag| flag != Flag::False)
-            || self.spec.tolerations.iter().any(tolerates)
+        })
+    }
+
+    /// Whether Karpenter would call a node with this pod occupied. It knows nothing of priorities
+    /// or of lastcall's annotations.
+    pub fn occupies_for_karpenter(&self) -> bool {
+        let is_owned_by =
+            |kind: &str| self.metadata.owner_references.iter().any(|o| o.kind == kind);
+        let is_active = !self.is_finished() && self.metadata.deletion_timestamp.is_none();
+        let comes_back = self.metadata.deletion_timestamp.is_some() && is_owned_by("StatefulSet");
+        let is_static = is_owned_by("Node") || self.metadata.annotations.mirror.is_some();
+        (is_active || comes_back) && !is_owned_by("DaemonSet") && !is_static
     }
 }

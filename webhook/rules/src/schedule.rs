@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::verdict::Ack;
+use crate::verdict::{Ack, latest_acks};
 
 /// A clearance that has waited this long for other members gets a look, since `Abort` and `Gone`
 /// need no acks.
@@ -32,11 +32,13 @@ pub struct Situation<'a> {
     pub quorum_likely: bool,
     /// Whether the watched node is missing, replaced or open.
     pub looks_moot: bool,
+    /// A member asked for this clearance, and will look without anyone's help.
+    pub has_asker: bool,
 }
 
 /// How long the other members leave a clearance to the one whose turn it is. That one may be
 /// scanning a large cluster's pods, which a second scan would only slow down.
-fn stand_in_after(timeout: Duration) -> Duration {
+pub(crate) fn stand_in_after(timeout: Duration) -> Duration {
     (timeout / 6).clamp(Duration::from_secs(2), Duration::from_secs(10))
 }
 
@@ -66,10 +68,11 @@ impl Schedule {
             let my_turn = acks.iter().rfind(|ack| ack.warm).is_none_or(is_mine);
             return (my_turn || age >= since + stand_in_after(timeout)).then_some(Look::Deciding);
         }
-        let holds_in_flight = acks.iter().any(|ack| is_mine(ack) && ack.in_flight.count > 0);
+        let holds_in_flight = latest_acks(acks).any(|ack| is_mine(ack) && ack.in_flight.count > 0);
+        let patience = if situation.has_asker { stand_in_after(timeout) } else { EARLY_LOOK };
         let early = (holds_in_flight && first_time(&mut self.looked_for_in_flight))
             || (situation.looks_moot && first_time(&mut self.looked_for_moot))
-            || (age >= waiting_since + EARLY_LOOK && first_time(&mut self.looked_early));
+            || (age >= waiting_since + patience && first_time(&mut self.looked_early));
         early.then_some(Look::Early)
     }
 }

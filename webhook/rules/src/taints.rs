@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::taint_gate::{CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT};
+
 /// Closes a node while `kubectl lastcall remove --drain` empties it. That asks for a clearance of
 /// its own afterwards, so the taint gate never holds this one.
 pub const DRAIN_TAINT: &str = "lastcall.internal/draining";
@@ -38,8 +40,8 @@ impl Default for TaintKeys {
     fn default() -> Self {
         let owned = |keys: &[&str]| keys.iter().map(ToString::to_string).collect();
         Self {
-            terminating: owned(&["ToBeDeletedByClusterAutoscaler"]),
-            draining: owned(&["karpenter.sh/disrupted", "karpenter.sh/disruption"]),
+            terminating: owned(&[CLUSTER_AUTOSCALER_TAINT]),
+            draining: owned(&[KARPENTER_TAINT, "karpenter.sh/disruption"]),
             involuntary: owned(&[
                 "aws-node-termination-handler/spot-itn",
                 "aws-node-termination-handler/scheduled-maintenance",

@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::ledger::Entry;
 use crate::pod::Flag;
+use crate::taint_gate::Remover;
 use crate::{Node, Pod, PodId, WorkloadRule};
 
 /// How many pods an ack or a verdict names.
@@ -24,10 +25,10 @@ pub struct Question {
 pub struct GateQuestion {
     pub taint_key: String,
     pub taint_value: String,
-    /// Whether the taint's owner drains what it finds.
-    pub drains: bool,
+    pub remover: Remover,
     pub node_resource_version: String,
     pub asked_at: Timestamp,
+    /// With zero, no pod is recent.
     pub window: SignedDuration,
     pub commit_bound: Duration,
 }
@@ -35,10 +36,20 @@ pub struct GateQuestion {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Ack {
     pub member: String,
+    /// The member may have missed a placement. What it names is in flight, but more may be.
+    pub partial: bool,
     pub rule: String,
     pub warm: bool,
     pub in_flight: PodList,
     pub in_flight_resists_drain: bool,
+}
+
+/// Each member's last ack. A member acknowledges again when it has something else to say.
+pub fn latest_acks(acks: &[Ack]) -> impl Iterator<Item = &Ack> {
+    let is_last = |(index, ack): &(usize, &Ack)| {
+        acks.iter().skip(index + 1).all(|later| later.member != ack.member)
+    };
+    acks.iter().enumerate().filter(is_last).map(|(_, ack)| ack)
 }
 
 /// The placements that a member admitted and that may still be stored.
@@ -79,6 +90,7 @@ pub struct Quorum(pub(crate) ());
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Shortfall {
     AcksMissing(Vec<String>),
+    MayHaveMissed(Vec<String>),
     NotWarm,
     NotAMember,
     RulesDiffer,
@@ -86,8 +98,16 @@ pub enum Shortfall {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Finding {
-    Safe,
-    Blocked { bound: PodList, in_flight: PodList },
+    /// With how many workload pods are left to the autoscaler.
+    Safe {
+        workload: usize,
+    },
+    Blocked {
+        bound: PodList,
+        in_flight: PodList,
+    },
+    /// Only these placements stand in the way, and they will not once they are stored.
+    Awaiting(PodList),
     Moot(Moot),
     Unproven(Shortfall),
 }
@@ -95,7 +115,11 @@ pub enum Finding {
 impl Finding {
     /// Whether a later look may give something more useful.
     pub fn may_yet_change(&self) -> bool {
-        matches!(self, Self::Unproven(shortfall) if *shortfall != Shortfall::RulesDiffer)
+        match self {
+            Self::Awaiting(_) => true,
+            Self::Unproven(shortfall) => *shortfall != Shortfall::RulesDiffer,
+            _ => false,
+        }
     }
 }
 
@@ -114,6 +138,15 @@ pub struct Tally {
     /// For a drain: these block only if nothing older made the node look occupied.
     recent: PodList,
     has_older: bool,
+    workload: usize,
+}
+
+impl Tally {
+    /// The stored pods that stand in this remover's way.
+    pub(crate) fn bound(&self, remover: Remover) -> PodList {
+        let drains = matches!(remover, Remover::Drains | Remover::AsksToDelete);
+        if drains && !self.has_older { &self.recent } else { &self.blocking }.clone()
+    }
 }
 
 impl Question {
@@ -147,40 +180,41 @@ impl Question {
     }
 
     pub fn count(&self, tally: &mut Tally, pod: &Pod, rule: WorkloadRule, now: Timestamp) {
-        if !rule.is_workload(pod, now) {
-            return;
+        let is_workload = rule.is_workload(pod, now);
+        tally.workload += usize::from(is_workload);
+        let recent = self.gate.as_ref().is_some_and(|gate| gate.is_recent(pod));
+        if pod.occupies_for_karpenter() {
+            tally.has_older |= !recent;
+            if recent && is_workload {
+                tally.recent.push(pod.id());
+            }
         }
-        let Some(gate) = &self.gate else { return tally.blocking.push(pod.id()) };
-        let recent =
-            pod.arrived_at().is_none_or(|at| gate.asked_at.duration_since(at) <= gate.window);
-        let blocks = if gate.drains {
-            recent && pod.resists_drain(&gate.taint_key, Some(&gate.taint_value))
-        } else {
-            recent || pod.metadata.annotations.safe_to_evict == Some(Flag::False)
-        };
-        if blocks {
+        if is_workload && self.gate.as_ref().is_none_or(|gate| gate.is_blocked_by(pod, recent)) {
             tally.blocking.push(pod.id());
         }
-        if recent {
-            tally.recent.push(pod.id());
-        } else {
-            tally.has_older = true;
-        }
+    }
+
+    /// Whether a placement in flight may only have to be waited for.
+    pub fn awaits_placements(&self) -> bool {
+        matches!(self.remover(), Remover::LooksAgain | Remover::AsksToDelete)
+    }
+
+    fn remover(&self) -> Remover {
+        self.gate.as_ref().map_or(Remover::Terminates, |gate| gate.remover)
     }
 
     /// The finding for a node that is not moot. `quorum` must be from before the pods were read.
     pub fn conclude(
         &self,
-        tally: Tally,
+        tally: &Tally,
         acks: &[Ack],
         quorum: Result<Quorum, Shortfall>,
     ) -> Finding {
-        let drains = self.gate.as_ref().is_some_and(|gate| gate.drains);
-        let drain_is_certain = drains && tally.has_older;
-        let bound = if drains && !drain_is_certain { tally.recent } else { tally.blocking };
-
+        let (remover, bound) = (self.remover(), tally.bound(self.remover()));
+        let drain_is_certain = remover == Remover::Drains && tally.has_older;
         let mut in_flight = PodList::default();
-        for ack in acks.iter().filter(|ack| !drain_is_certain || ack.in_flight_resists_drain) {
+        for ack in latest_acks(acks).filter(|ack| !drain_is_certain || ack.in_flight_resists_drain)
+        {
             for pod in &ack.in_flight.named {
                 if !bound.names(pod) && !in_flight.names(pod) {
                     in_flight.push(pod.clone());
@@ -189,9 +223,37 @@ impl Question {
             in_flight.count += ack.in_flight.count.saturating_sub(ack.in_flight.named.len());
         }
 
-        if bound.count + in_flight.count > 0 {
-            return Finding::Blocked { bound, in_flight };
+        let judged_empty = remover == Remover::AsksToDelete
+            && !tally.has_older
+            && self.gate.as_ref().is_some_and(|gate| !gate.window.is_zero());
+        match (bound.count, in_flight.count) {
+            (0, 0) => quorum.map_or_else(Finding::Unproven, |Quorum(())| Finding::Safe {
+                workload: tally.workload,
+            }),
+            (0, _) if self.awaits_placements() && !judged_empty => Finding::Awaiting(in_flight),
+            _ => Finding::Blocked { bound, in_flight },
         }
-        quorum.map_or_else(Finding::Unproven, |Quorum(())| Finding::Safe)
+    }
+}
+
+impl GateQuestion {
+    fn is_recent(&self, pod: &Pod) -> bool {
+        !self.window.is_zero()
+            && pod.arrived_at().is_none_or(|at| self.asked_at.duration_since(at) <= self.window)
+    }
+
+    /// Whether the pod stands in the way even on a node that was known to be occupied.
+    fn is_blocked_by(&self, pod: &Pod, recent: bool) -> bool {
+        let safe_to_evict = pod.metadata.annotations.safe_to_evict;
+        let pinned = safe_to_evict == Some(Flag::False);
+        match self.remover {
+            Remover::Terminates => pinned || recent,
+            // The second look overlooks these on a node that it is draining.
+            Remover::LooksAgain => pinned || (recent && safe_to_evict == Some(Flag::OnCompletion)),
+            Remover::Drains => {
+                recent && pod.resists_drain(&self.taint_key, Some(&self.taint_value))
+            }
+            Remover::AsksToDelete => false,
+        }
     }
 }

@@ -48,7 +48,7 @@ impl Warmth {
     }
 
     /// A new member knows of no gap. One that saw the canary fail does, and its peers may not.
-    pub fn withholds_acks(&self, now: Moment) -> bool {
+    pub fn knows_of_a_gap(&self, now: Moment) -> bool {
         self.has_broken && !self.is_warm(now)
     }
 

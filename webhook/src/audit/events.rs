@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::metrics::Metrics;
-use super::queue::{About, Event, EventReason, Occurrences, Once, Queue};
+use super::queue::{About, Event, Occurrences, Once, Queue};
 use crate::cluster::api::{ApiError, Lane, Outage, resource};
 use crate::sync::lock;
 
@@ -253,7 +253,7 @@ fn object(instance: Option<&str>, event: &Event, name: &str, occurrences: &Occur
         "metadata": {"name": name, "labels": {EVENT_LABEL: "true"}, "annotations": annotations},
         "involvedObject": about,
         "related": related,
-        "type": if event.reason == EventReason::ScaleDownCleared { "Normal" } else { "Warning" },
+        "type": if event.reason.is_normal() { "Normal" } else { "Warning" },
         "reason": format!("{:?}", event.reason),
         "message": event.message,
         "count": occurrences.count,

@@ -25,6 +25,8 @@ pub type Reading = (&'static str, &'static str, f64);
 pub enum Decision {
     Allowed,
     Denied,
+    /// Told to try again, which costs the caller nothing.
+    Held,
     WouldDeny,
     Unavailable,
 }

@@ -67,8 +67,9 @@ impl Admission<'_> {
         }
         match (decision, message) {
             (_, "") => log!(debug, "allowed"),
-            // The lost Lease is logged once. A line for each placement would bury it.
-            (Decision::Unavailable, _) => log!(debug, safe(message)),
+            // The lost Lease is logged once, and a hold has its event. A line for each try would
+            // bury those.
+            (Decision::Unavailable | Decision::Held, _) => log!(debug, safe(message)),
             _ => log!(info, safe(message)),
         }
     }
@@ -95,7 +96,13 @@ impl Audit {
         self.events.push(Event { advisory, ..event }, None);
     }
 
-    /// The taint gate got no verdict at all, so no member will report one.
+    /// The taint gate refused by what it could read, so no member will report a verdict.
+    pub fn refused_without_verdict(&self, node: &str, message: &str, advisory: bool) {
+        let event = Event::new(EventReason::ScaleDownAborted, About::Node, node, message);
+        self.events.push(Event { advisory, ..event }, None);
+    }
+
+    /// A gate got no verdict at all, so no member will report one.
     pub fn unanswered(&self, node: &str, message: &str, advisory: bool) {
         let event = Event::new(EventReason::ScaleDownUnverified, About::Node, node, message);
         self.events.push(Event { advisory, ..event }, None);

@@ -19,8 +19,16 @@ pub enum EventReason {
     ScaleDownAborted,
     ScaleDownCleared,
     ScaleDownUnverified,
+    DeletionHeld,
     StuckTaint,
     PodLost,
+}
+
+impl EventReason {
+    /// lastcall doing its job, as opposed to something that needs looking into.
+    pub fn is_normal(self) -> bool {
+        matches!(self, Self::ScaleDownCleared | Self::DeletionHeld)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -136,7 +136,13 @@ impl Store for Feed<'_> {
         if was.as_ref().is_some_and(|was| was.verdict.is_none()) {
             self.shop.audit.verdict_seen(&clearance);
         }
+        let reason = clearance.status.as_ref().and_then(|status| status.reason);
         let record = Record {
+            refused: clearance.spec.kind() == ClearanceKind::TaintGate
+                && matches!(reason, Some(Reason::PodsPresent | Reason::PlacementInFlight)),
+            first_seen: was
+                .as_ref()
+                .map_or_else(|| self.shop.member.moment(), |was| was.first_seen),
             name: clearance.name_any(),
             verdict: clearance.verdict(),
             cleared_uid: judged.filter(|_| cleared),

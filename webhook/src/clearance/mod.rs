@@ -2,7 +2,8 @@
 
 mod feed;
 pub mod history;
-mod settle;
+mod inspector;
+mod requests;
 mod status;
 mod store;
 mod view;
@@ -12,10 +13,13 @@ use kube::core::Request;
 use lastcall_api::NodeClearance;
 
 pub use self::feed::follow;
-pub use self::store::{Clearances, Cover};
+pub use self::inspector::Inspector;
+pub use self::requests::{Requests, Ticket, Wish};
+pub use self::status::blocked;
+pub use self::store::{Clearances, Cover, RETRIES_WITHIN};
 pub use self::worker::Workshop;
 use crate::cluster::api::resource;
 
-pub fn clearances() -> Request {
+fn clearances() -> Request {
     resource::<NodeClearance>(None)
 }

@@ -5,7 +5,8 @@ use std::fmt::Write;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use lastcall_api::{
-    BlockingPod, ClearanceKind, NodeClearanceSpec, NodeClearanceStatus, PodState, Reason, Verdict,
+    BlockingPod, ClearanceKind, NodeClearanceSpec, NodeClearanceStatus, PARTIAL_ACK, PodState,
+    Reason, Verdict,
 };
 use lastcall_rules::identity::near_matches;
 use lastcall_rules::life::Conclusion;
@@ -36,6 +37,13 @@ pub fn verdict(
     let (reason, message) = match conclusion {
         Conclusion::Found { finding, node_uid } => {
             status.node_uid = node_uid;
+            if let Finding::Safe { workload } = finding {
+                status.workload_count = spec.taint_gate.is_some().then(|| count(workload));
+            }
+            if let Finding::Awaiting(in_flight) = &finding {
+                status.pods = blocking(in_flight, PodState::InFlight).collect();
+                pod_count = in_flight.count;
+            }
             if let Finding::Blocked { bound, in_flight } = &finding {
                 let pods = blocking(bound, PodState::Bound);
                 let pods = pods.chain(blocking(in_flight, PodState::InFlight));
@@ -54,7 +62,7 @@ pub fn verdict(
             unknown(Reason::ApiFailed, "the node and its pods were not read in time")
         }
     };
-    status.verdict = reason.written_with();
+    (status.kind, status.verdict) = (Some(spec.kind()), reason.written_with());
     status.pod_count =
         matches!(status.verdict, Some(Verdict::Safe | Verdict::Abort)).then(|| count(pod_count));
     (status.reason, status.message) = (Some(reason), Some(message));
@@ -63,7 +71,7 @@ pub fn verdict(
 
 pub fn ack(ack: &Ack) -> lastcall_api::Ack {
     let mut stored = lastcall_api::Ack::default();
-    stored.member.clone_from(&ack.member);
+    stored.member = format!("{}{}", ack.member, if ack.partial { PARTIAL_ACK } else { "" });
     stored.rule.clone_from(&ack.rule);
     stored.warm = ack.warm;
     stored.in_flight = blocking(&ack.in_flight, PodState::InFlight).collect();
@@ -79,11 +87,11 @@ fn unknown(reason: Reason, why: &str) -> (Reason, String) {
 fn explain(member: &SharedMember, spec: &NodeClearanceSpec, finding: &Finding) -> (Reason, String) {
     let (node, gated) = (&spec.node_name, spec.kind() != ClearanceKind::Full);
     match finding {
-        Finding::Safe if gated => (
+        Finding::Safe { .. } if gated => (
             Reason::NoMissedPods,
             format!("node {node} holds no pod that the autoscaler may have missed"),
         ),
-        Finding::Safe => (
+        Finding::Safe { .. } => (
             Reason::NodeEmpty,
             format!("node {node} holds no workload, and none can land while the clearance stands"),
         ),
@@ -95,6 +103,10 @@ fn explain(member: &SharedMember, spec: &NodeClearanceSpec, finding: &Finding) -
                 ". Keep the node, or drain it and ask again"
             };
             (reason, facts + advice)
+        }
+        Finding::Awaiting(in_flight) => {
+            let (reason, facts) = blocked(node, &PodList::default(), in_flight);
+            (reason, facts + ", and that took longer than the autoscaler waits")
         }
         Finding::Moot(Moot::NodeOpen) if gated => (
             Reason::NodeOpen,
@@ -120,6 +132,13 @@ fn unproven(shortfall: &Shortfall) -> (Reason, String) {
         Shortfall::AcksMissing(members) => unknown(
             Reason::AcksMissing,
             &format!("no acknowledgement from member {}", members.join(", ")),
+        ),
+        Shortfall::MayHaveMissed(members) => unknown(
+            Reason::AcksMissing,
+            &format!(
+                "member {} may have missed a placement, and cannot vouch until that can no longer be stored",
+                members.join(", ")
+            ),
         ),
         Shortfall::NotAMember => {
             unknown(Reason::AcksMissing, "the member that answered has lost its Lease")

@@ -5,8 +5,9 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use lastcall_api::{NodeClearance, Verdict};
+use lastcall_api::{NodeClearance, Reason, Verdict};
 use lastcall_rules::history::Ended;
+use lastcall_rules::taint_gate::REFUSAL_MEMORY;
 use lastcall_rules::{Moment, Node};
 use tokio::sync::{Notify, watch};
 
@@ -16,6 +17,10 @@ use crate::sync::lock;
 const WATCH_SKEW: Duration = Duration::from_secs(5);
 /// For how long a gate can still read a clearance that has ended.
 const KEPT_WHOLE: Duration = Duration::from_secs(5);
+/// Tries at one taint that come within this time of its refusal are one attempt.
+pub const RETRIES_WITHIN: Duration = Duration::from_secs(2);
+/// An older clearance may end for want of its taint just as a gate lets that through.
+const REUSED_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Clearances {
@@ -38,6 +43,9 @@ pub(super) struct Record {
     /// Set once the verdict is `Safe`, unless that is only advisory.
     pub cleared_uid: Option<String>,
     pub gate_taint: Option<String>,
+    /// It made the taint gate refuse.
+    pub refused: bool,
+    pub first_seen: Moment,
     pub state: State,
     pub listed: bool,
 }
@@ -75,16 +83,67 @@ impl Clearances {
     }
 
     /// Returns the clearance once it has a verdict or has ended. The caller supplies the deadline.
-    pub async fn decided(&self, node: &str, name: &str) -> Arc<NodeClearance> {
+    pub(super) async fn decided(&self, node: &str, name: &str) -> Arc<NodeClearance> {
         loop {
             let changed = pin!(self.changed.notified());
-            let found =
-                lock(&self.index).of_node(node).find(|r| r.name == name).and_then(Record::whole);
-            if let Some(clearance) = found.filter(|c| c.verdict().is_some() || !c.stands()) {
-                return clearance;
+            match self.named(node, name).filter(|c| c.verdict().is_some() || !c.stands()) {
+                Some(clearance) => return clearance,
+                None => changed.await,
             }
-            changed.await;
         }
+    }
+
+    /// `None` also for one that ended a while ago.
+    pub(super) fn named(&self, node: &str, name: &str) -> Option<Arc<NodeClearance>> {
+        lock(&self.index).of_node(node).find(|record| record.name == name)?.whole()
+    }
+
+    pub(super) fn knows(&self, node: &str, name: &str) -> bool {
+        lock(&self.index).of_node(node).any(|record| record.name == name)
+    }
+
+    pub(super) fn standing(
+        &self,
+        node: &str,
+        fits: impl Fn(&NodeClearance) -> bool,
+    ) -> Option<Arc<NodeClearance>> {
+        lock(&self.index).of_node(node).filter_map(Record::whole).find(|c| c.stands() && fits(c))
+    }
+
+    /// A clearance whose answer, given or still to come, holds for a retry that arrives now.
+    pub(super) fn reusable(
+        &self,
+        node: &str,
+        now: Moment,
+        fits: impl Fn(&NodeClearance) -> bool,
+    ) -> Option<Arc<NodeClearance>> {
+        let is_current = |record: &&Record| match record.state {
+            State::Standing(_) => now <= record.first_seen + REUSED_FOR,
+            State::Ended { seen, .. } => seen.is_some_and(|seen| now <= seen + RETRIES_WITHIN),
+        };
+        let still_answers = |clearance: &NodeClearance| {
+            let reason = clearance.status.as_ref().and_then(|status| status.reason);
+            clearance.stands()
+                || matches!(reason, Some(Reason::PodsPresent | Reason::PlacementInFlight))
+        };
+        let index = lock(&self.index);
+        index
+            .of_node(node)
+            .filter(is_current)
+            .filter_map(Record::whole)
+            .find(|c| still_answers(c) && fits(c))
+    }
+
+    /// How many attempts at this node the taint gate has refused lately, not counting one that may
+    /// still be retried.
+    pub fn earlier_refusals(&self, node: &str, now: Moment) -> usize {
+        let counts = |record: &&Record| match record.state {
+            State::Ended { seen: Some(seen), .. } if record.refused => {
+                (seen + RETRIES_WITHIN..seen + REFUSAL_MEMORY).contains(&now)
+            }
+            _ => false,
+        };
+        lock(&self.index).of_node(node).filter(counts).count()
     }
 
     pub fn cover(&self, name: &str, removed: &Node, now: Moment) -> Option<Cover> {

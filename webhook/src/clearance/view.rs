@@ -1,29 +1,49 @@
 //! A stored clearance as the rules see it.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
-use lastcall_api::{BlockingPod, NodeClearance, seconds};
+use lastcall_api::{BlockingPod, FollowUp, NodeClearance, PARTIAL_ACK, TaintGate, seconds};
 use lastcall_rules::life::{Stage, Stored, Terms};
+use lastcall_rules::taint_gate::Remover;
 use lastcall_rules::verdict::{Ack, GateQuestion, PodList, Question};
 use lastcall_rules::{PodId, Settings, TaintKind};
 
 pub fn terms(clearance: &NodeClearance, settings: &Settings, crowded_out: bool) -> Terms {
     let spec = &clearance.spec;
-    let gate = spec.taint_gate.as_ref().map(|gate| GateQuestion {
-        taint_key: gate.taint_key.clone(),
-        taint_value: gate.taint_value.clone(),
-        drains: settings.taints.kind_of_key(&gate.taint_key) == Some(TaintKind::Draining),
-        node_resource_version: gate.node_resource_version.clone(),
-        asked_at: clearance.creation_timestamp().map(|time| time.0).unwrap_or_default(),
-        window: SignedDuration::from_secs(gate.window_seconds.into()),
-        commit_bound: settings.commit_bound,
-    });
     Terms {
         node: spec.node_name.as_str().into(),
-        question: Question { node_uid: spec.node_uid.clone(), gate },
+        question: question(clearance, settings),
         timeout: seconds(spec.timeout_seconds.min(spec.ttl_seconds)),
         ttl: seconds(spec.ttl_seconds),
+        asker: spec.taint_gate.as_ref().and_then(|gate| gate.asked_by.clone()),
         crowded_out,
+    }
+}
+
+pub fn question(clearance: &NodeClearance, settings: &Settings) -> Question {
+    let gate = clearance.spec.taint_gate.as_ref().map(|gate| {
+        let asked = gate.asked_at_second.and_then(|second| Timestamp::from_second(second).ok());
+        let created = clearance.creation_timestamp().map(|time| time.0);
+        GateQuestion {
+            taint_key: gate.taint_key.clone(),
+            taint_value: gate.taint_value.clone(),
+            remover: remover(gate, settings),
+            node_resource_version: gate.node_resource_version.clone(),
+            // The earlier one makes more pods recent.
+            asked_at: asked.into_iter().chain(created).min().unwrap_or_default(),
+            window: SignedDuration::from_secs(gate.window_seconds.into()),
+            commit_bound: settings.commit_bound,
+        }
+    });
+    Question { node_uid: clearance.spec.node_uid.clone(), gate }
+}
+
+fn remover(gate: &TaintGate, settings: &Settings) -> Remover {
+    match (gate.follow_up, settings.taints.kind_of_key(&gate.taint_key)) {
+        (Some(FollowUp::SecondLook), _) => Remover::LooksAgain,
+        (Some(FollowUp::DeletionGate), _) => Remover::AsksToDelete,
+        (_, Some(TaintKind::Draining)) => Remover::Drains,
+        _ => Remover::Terminates,
     }
 }
 
@@ -52,7 +72,8 @@ fn acks(clearance: &NodeClearance) -> Vec<Ack> {
         uid: pod.uid.as_deref().map(Into::into),
     };
     let acks = clearance.status.iter().flat_map(|status| &status.acks).map(|ack| Ack {
-        member: ack.member.clone(),
+        member: ack.member.trim_end_matches(PARTIAL_ACK).to_owned(),
+        partial: ack.member.ends_with(PARTIAL_ACK),
         rule: ack.rule.clone(),
         warm: ack.warm,
         in_flight: PodList {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use lastcall_api::{NodeClearance, NodeClearanceSpec, NodeClearanceStatus};
@@ -13,14 +12,12 @@ use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::settle::settle;
-use super::{clearances, status, view};
+use super::{Inspector, clearances, status, view};
 use crate::audit::Audit;
 use crate::cluster::SharedMember;
 use crate::cluster::api::{self, ApiError, Lane};
 use crate::cluster::nodes::NodeReader;
 use crate::cluster::peers::Roster;
-use crate::cluster::pods::{Phases, PodLister};
 use crate::supervisor::Supervisor;
 
 /// What the workers work with.
@@ -29,7 +26,7 @@ pub struct Workshop {
     pub roster: Arc<Roster>,
     pub lane: Lane,
     pub nodes: NodeReader,
-    pub pods: Arc<PodLister>,
+    pub inspector: Inspector,
     pub audit: Arc<Audit>,
     pub supervisor: Supervisor,
     /// A permit for each clearance that may be pending.
@@ -122,15 +119,14 @@ impl Worker {
         let (shop, terms) = (Arc::clone(&self.shop), life.terms());
         Ok(match action {
             Action::Wait(_) | Action::BackOff(_) | Action::Stop => Event::Woke,
-            Action::Settle(entries) => Event::Settled(settle(&shop, terms, entries).await?),
+            Action::Settle(entries) => {
+                Event::Settled(shop.inspector.settle(&terms.node, &terms.question, entries).await?)
+            }
             Action::WriteAck(ack) => Event::Stored(view::stored(&self.append(&ack).await?)),
             Action::ListLeases => Event::Leases(shop.roster.list().await?),
             Action::ReadNode => Event::Node(shop.nodes.read(&terms.node).await?),
             Action::ListPods => {
-                let question = terms.question.clone();
-                let (rule, now) = (shop.member.settings.workload, Timestamp::now());
-                let count = move |tally: &mut _, pod: &_| question.count(tally, pod, rule, now);
-                Event::Pods(shop.pods.fold(&terms.node, Phases::Unfinished, count).await?)
+                Event::Pods(shop.inspector.tally(&terms.node, terms.question.clone()).await?)
             }
             Action::WriteVerdict(conclusion) => {
                 let status = status::verdict(&shop, &self.spec, conclusion);

@@ -1,12 +1,14 @@
 //! Everything that the server asks of the API server, and what it has learned from it.
 
 pub mod api;
+mod batch;
 pub mod canary;
 mod member;
 pub mod membership;
 pub mod nodes;
 pub mod peers;
 pub mod pods;
+mod sweep;
 pub mod watch;
 
 pub use self::member::SharedMember;

@@ -35,6 +35,21 @@ impl NodeScope {
 pub struct NodeObject {
     metadata: Metadata,
     spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    #[serde(rename = "type")]
+    kind: Box<str>,
+    status: Box<str>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -66,13 +81,14 @@ struct Spec {
 
 impl NodeObject {
     pub fn into_named(self, scope: &NodeScope) -> (String, Node) {
-        let Self { metadata, spec } = self;
+        let Self { metadata, spec, status } = self;
         let node = Node {
             uid: metadata.uid,
             resource_version: metadata.resource_version,
             provider_id: spec.provider_id,
             taints: spec.taints.into_iter().filter(|t| scope.taints.kind_of(t).is_some()).collect(),
             cordoned: spec.unschedulable,
+            ready: status.conditions.iter().any(|c| &*c.kind == "Ready" && &*c.status == "True"),
             deleting: metadata.deletion_timestamp.is_some(),
             ungated: metadata.annotations.ungated == Some(Flag::True),
             enforced: scope.enforces(&metadata.labels),
@@ -129,7 +145,7 @@ impl NodeDirectory {
         wanted: impl Fn(&str, &str) -> bool,
     ) -> Result<Vec<Identity>, ApiError> {
         let mut found = Vec::new();
-        let each = |NodeObject { metadata, spec }| {
+        let each = |NodeObject { metadata, spec, .. }| {
             if wanted(&metadata.name, &spec.provider_id) {
                 let (uid, provider_id) = (metadata.uid.into(), spec.provider_id.into());
                 found.push(Identity { name: metadata.name, uid, provider_id });

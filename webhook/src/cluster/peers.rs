@@ -17,6 +17,7 @@ use tracing::warn;
 
 use super::SharedMember;
 use super::api::{ApiError, Lane, Outage, resource};
+use super::batch::SharedRead;
 use super::watch::{Store, Watcher};
 use crate::sync::lock;
 
@@ -27,12 +28,19 @@ pub struct Roster {
     leases: Request,
     /// For [`Roster::list`].
     lane: Lane,
+    listed: SharedRead<Vec<String>>,
     watched: Mutex<Peers>,
 }
 
 impl Roster {
     pub fn new(member: SharedMember, namespace: &str, lane: Lane) -> Self {
-        Self { member, leases: resource::<Lease>(Some(namespace)), lane, watched: Mutex::default() }
+        Self {
+            member,
+            leases: resource::<Lease>(Some(namespace)),
+            lane,
+            listed: SharedRead::default(),
+            watched: Mutex::default(),
+        }
     }
 
     /// The members' names, as the watch has them.
@@ -42,11 +50,13 @@ impl Roster {
 
     /// The members' names, from a consistent list.
     pub async fn list(&self) -> Result<Vec<String>, ApiError> {
-        let mut names = Vec::new();
-        let params = ListParams::default().labels(MEMBER_LABEL);
-        let each = |lease: Lease| names.push(lease.name_any());
-        self.lane.list(&self.leases, params, each).await?;
-        Ok(names)
+        let list = async {
+            let mut names = Vec::new();
+            let params = ListParams::default().labels(MEMBER_LABEL);
+            let each = |lease: Lease| names.push(lease.name_any());
+            self.lane.list(&self.leases, params, each).await.map(|_| names)
+        };
+        self.listed.get(list).await
     }
 
     pub async fn follow(self: Arc<Self>, watcher: Watcher) -> Infallible {

@@ -1,23 +1,31 @@
 //! Reading pods. The server never watches them, so every answer here is fresh.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1;
 use kube::api::{ListParams, VersionMatch};
 use lastcall_api::CANARY_POD;
 use lastcall_api::list::Page;
 use lastcall_rules::text::is_object_name;
 use lastcall_rules::{Pod, PodId};
+use moka::sync::Cache;
 use serde::de::IgnoredAny;
-use tokio::sync::{AcquireError, Notify, Semaphore, SemaphorePermit};
+use tokio::sync::{AcquireError, Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::api::{ApiError, Lane, MAX_ANSWER_BYTES, resource, within};
+use super::batch::SharedRead;
+use super::sweep::{Queue, sweep};
+use crate::supervisor::Supervisor;
 use crate::sync::lock;
 
 const LARGE_PAGE: u32 = 10_000;
 const SMALL_PAGE: u32 = 250;
+const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+const OVERSIZED_NODES: u64 = 1000;
+const OVERSIZED_FOR: Duration = Duration::from_secs(30 * 60);
 /// A node with more pods than fit in this is left to the small pages. The watch cache has none.
 const ONE_ANSWER_BYTES: usize = 4 << 20;
 /// A consistent list that is done by then needs no help, and the API server is spared the rest.
@@ -44,53 +52,78 @@ pub enum Phases {
 /// Two lists are that fresh. A consistent list always works, but on an older etcd it scans every
 /// pod in the cluster. The watch cache has an index by node, and can be told to catch up with
 /// etcd's current revision first, but there it only does so when some pod changes. So they race,
-/// and the last winner gets a head start.
+/// and the last winner gets a head start. When many wait to scan, one sweep serves them all.
 pub struct PodLister {
     lane: Lane,
     cache_lane: Lane,
-    scans: Semaphore,
+    supervisor: Supervisor,
+    scans: Arc<Semaphore>,
+    queue: Queue,
+    revision: SharedRead<String>,
     /// When the cache last answered, unless a scan has won since.
     cache_answered: Mutex<Option<Instant>>,
+    /// Nodes whose pods did not fit in one answer, so that it is not tried again.
+    oversized: Cache<String, ()>,
 }
 
 impl PodLister {
-    pub fn new(lane: Lane, cache_lane: Lane) -> Self {
+    pub fn new(lane: Lane, cache_lane: Lane, supervisor: Supervisor) -> Self {
         Self {
             lane,
             cache_lane,
-            scans: Semaphore::new(SCANS_AT_ONCE),
+            supervisor,
+            scans: Arc::new(Semaphore::new(SCANS_AT_ONCE)),
+            queue: Queue::default(),
+            revision: SharedRead::default(),
             cache_answered: Mutex::default(),
+            oversized: Cache::builder()
+                .max_capacity(OVERSIZED_NODES)
+                .time_to_live(OVERSIZED_FOR)
+                .build(),
         }
     }
 
-    pub async fn fold<T: Default>(
+    pub fn is_oversized(&self, node: &str) -> bool {
+        self.oversized.contains_key(node)
+    }
+
+    pub async fn fold<T: Default + Send + 'static>(
         &self,
         node: &str,
         phases: Phases,
-        each: impl Fn(&mut T, &Pod),
+        each: impl Fn(&mut T, &Pod) + Send + Sync + 'static,
     ) -> Result<T, ApiError> {
         if !is_object_name(node) {
             return Ok(T::default());
         }
         let params = ListParams::default().fields(&match phases {
             Phases::All => format!("spec.nodeName={node}"),
-            Phases::Unfinished => {
-                format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed")
-            }
+            Phases::Unfinished => format!("spec.nodeName={node},{UNFINISHED}"),
         });
-        let (began, cache_failed) = (Instant::now(), Notify::new());
+        let (each, began, cache_failed) = (Arc::new(each), Instant::now(), Notify::new());
         let cached = async {
             if lock(&self.cache_answered).is_none() {
                 sleep(SCAN_HEAD_START).await;
             }
-            self.list_from_cache(params.clone()).await.inspect_err(|_| cache_failed.notify_one())
+            let listed = self.list_from_cache(node, params.clone()).await;
+            listed.inspect_err(|_| cache_failed.notify_one())
         };
         let scan = within(SCAN_DEADLINE, async {
-            let _turn = tokio::select! {
-                turn = self.turn_to_scan(began) => turn,
-                () = cache_failed.notified() => self.scans.acquire().await,
+            let turn = async {
+                tokio::select! {
+                    turn = self.turn_to_scan(began) => turn,
+                    () = cache_failed.notified() => Arc::clone(&self.scans).acquire_owned().await,
+                }
             };
-            self.scan(params.clone(), &each).await
+            let turn = async { turn.await.map_err(ApiError::broken) };
+            let _turn = match phases {
+                Phases::All => turn.await?,
+                Phases::Unfinished => match self.sweep_or_turn(node, &each, turn).await? {
+                    Ok(swept) => return Ok(swept),
+                    Err(turn) => turn,
+                },
+            };
+            self.scan(node, params.clone(), &*each).await
         });
         tokio::select! {
             folded = scan => {
@@ -108,11 +141,41 @@ impl PodLister {
         }
     }
 
+    /// What a sweep found, or else the turn to scan for this node alone.
+    async fn sweep_or_turn<T: Default + Send + 'static>(
+        &self,
+        node: &str,
+        each: &Arc<impl Fn(&mut T, &Pod) + Send + Sync + 'static>,
+        turn: impl Future<Output = Result<OwnedSemaphorePermit, ApiError>>,
+    ) -> Result<Result<T, OwnedSemaphorePermit>, ApiError> {
+        let folded = Arc::<Mutex<T>>::default();
+        let (into, each) = (Arc::clone(&folded), Arc::clone(each));
+        let mut place = self.queue.join(node, move |pod| each(&mut lock(&into), pod));
+        tokio::select! {
+            biased;
+            _ = &mut place.taken => {}
+            turn = turn => {
+                let turn = turn?;
+                let Some(crowd) = self.queue.take_crowd() else { return Ok(Err(turn)) };
+                let params = ListParams::default().fields(&format!("spec.nodeName!=,{UNFINISHED}"));
+                let sweep = within(SCAN_DEADLINE, sweep(self.lane.clone(), params, crowd).map(Ok));
+                // A task of its own, as the caller that starts it may give up before the others.
+                self.supervisor.spawn("a sweep of the pods", sweep.map(|_| drop(turn)));
+            }
+        }
+        place
+            .done
+            .await
+            .map_err(|_| ApiError::Timeout(SCAN_DEADLINE))?
+            .map_err(ApiError::Broken)?;
+        Ok(Ok(std::mem::take(&mut *lock(&folded))))
+    }
+
     /// While the cache answers anyone, pods are changing and it is only busy. A scan would make
     /// that worse.
-    async fn turn_to_scan(&self, began: Instant) -> Result<SemaphorePermit<'_>, AcquireError> {
+    async fn turn_to_scan(&self, began: Instant) -> Result<OwnedSemaphorePermit, AcquireError> {
         loop {
-            let turn = self.scans.acquire().await?;
+            let turn = Arc::clone(&self.scans).acquire_owned().await?;
             let due = lock(&self.cache_answered).map(|at| at.max(began) + CACHE_HEAD_START);
             let Some(due) = due.filter(|due| *due > Instant::now()) else { return Ok(turn) };
             drop(turn);
@@ -124,6 +187,7 @@ impl PodLister {
     /// slow. So small pages are only for a node whose pods do not fit in one answer.
     async fn scan<T: Default>(
         &self,
+        node: &str,
         params: ListParams,
         each: impl Fn(&mut T, &Pod),
     ) -> Result<T, ApiError> {
@@ -134,25 +198,39 @@ impl PodLister {
                 self.lane.list_within(&all, params, max_bytes, |pod| each(&mut folded, &pod));
             listed.await.map(|_| folded)
         };
-        match list(LARGE_PAGE, ONE_ANSWER_BYTES).await {
-            Err(ApiError::TooLarge(_)) => {}
-            listed => return listed,
+        if !self.is_oversized(node) {
+            match list(LARGE_PAGE, ONE_ANSWER_BYTES).await {
+                Err(ApiError::TooLarge(_)) => self.oversized.insert(node.to_owned(), ()),
+                listed => return listed,
+            }
         }
         list(SMALL_PAGE, MAX_ANSWER_BYTES).await
     }
 
-    async fn list_from_cache(&self, params: ListParams) -> Result<Vec<Pod>, ApiError> {
-        // Any consistent list of pods carries the current revision. One for a single name is cheapest.
+    async fn list_from_cache(&self, node: &str, params: ListParams) -> Result<Vec<Pod>, ApiError> {
+        if self.is_oversized(node) {
+            return Err(ApiError::TooLarge(ONE_ANSWER_BYTES));
+        }
+        let revision = self.revision.get(self.current_revision()).await?;
+        let params = params.at(&revision).matching(VersionMatch::NotOlderThan);
+        let (all, mut pods) = (resource::<v1::Pod>(None), Vec::new());
+        let listed =
+            self.cache_lane.list_within(&all, params, ONE_ANSWER_BYTES, |pod| pods.push(pod)).await;
+        if matches!(listed, Err(ApiError::TooLarge(_))) {
+            self.oversized.insert(node.to_owned(), ());
+        }
+        listed.map(|_| pods)
+    }
+
+    /// Any consistent list of pods carries it. One for a single name is cheapest.
+    async fn current_revision(&self) -> Result<String, ApiError> {
         let one_name = ListParams::default().fields(&format!("metadata.name={CANARY_POD}"));
-        let current = resource::<v1::Pod>(Some("default")).list(&one_name);
-        let current: Page<IgnoredAny> = self.cache_lane.call(current).await?;
-        let revision = current.metadata.resource_version;
+        let list = resource::<v1::Pod>(Some("default")).list(&one_name);
+        let revision =
+            self.cache_lane.call::<Page<IgnoredAny>>(list).await?.metadata.resource_version;
         if matches!(revision.as_str(), "" | "0") {
             return Err(ApiError::Broken("a list came without a resource version".to_owned()));
         }
-        let params = params.at(&revision).matching(VersionMatch::NotOlderThan);
-        let (all, mut pods) = (resource::<v1::Pod>(None), Vec::new());
-        self.cache_lane.list_within(&all, params, ONE_ANSWER_BYTES, |pod| pods.push(pod)).await?;
-        Ok(pods)
+        Ok(revision)
     }
 }

@@ -29,6 +29,10 @@ pub trait Reason: Copy + Into<&'static str> + IntoEnumIterator + Send {
 pub enum Effect {
     Allow,
     Deny,
+    /// A conflict, which Cluster Autoscaler retries.
+    AskAgain,
+    /// Too many requests, which Karpenter and every drain retry.
+    Hold,
     /// The webhook's failure policy decides.
     Unavailable,
 }
@@ -38,7 +42,8 @@ impl Effect {
         match self {
             Self::Allow => Decision::Allowed,
             Self::Deny if enforced => Decision::Denied,
-            Self::Deny => Decision::WouldDeny,
+            Self::AskAgain | Self::Hold if enforced => Decision::Held,
+            Self::Deny | Self::AskAgain | Self::Hold => Decision::WouldDeny,
             Self::Unavailable => Decision::Unavailable,
         }
     }
@@ -90,12 +95,18 @@ impl<R: Reason> Answer<R> {
 
     pub fn into_response(self, uid: &str, node: &str) -> Result<Response, Refusal> {
         let (decision, reason, message) = (self.decision(), self.reason.into(), self.message);
+        let (code, status) = match self.reason.effect() {
+            Effect::AskAgain => (409, "Conflict"),
+            Effect::Hold => (429, "TooManyRequests"),
+            _ => (403, "Forbidden"),
+        };
+        let allowed = !matches!(decision, Decision::Denied | Decision::Held);
         let annotations =
             || json!({"decision": decision.label(), "reason": reason, "node": plain(node, 253)});
         let explanation = match decision {
             Decision::Unavailable => return Err(Refusal::new(Cause::Unavailable, message)),
-            Decision::Denied => Some(json!({
-                "status": {"code": 403, "reason": "Forbidden", "message": message},
+            _ if !allowed => Some(json!({
+                "status": {"code": code, "reason": status, "message": message},
                 "auditAnnotations": annotations(),
             })),
             _ if message.is_empty() => None,
@@ -104,7 +115,7 @@ impl<R: Reason> Answer<R> {
                 "auditAnnotations": annotations(),
             })),
         };
-        Ok(respond(Body { uid, allowed: decision != Decision::Denied, explanation }))
+        Ok(respond(Body { uid, allowed, explanation }))
     }
 }
 

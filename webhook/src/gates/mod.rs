@@ -1,6 +1,8 @@
 //! The gates. A review takes one way through: decode, ask the rules, record, answer.
 
 mod answer;
+pub mod deletion;
+mod node_update;
 pub mod placement;
 mod review;
 #[cfg(test)]

@@ -5,9 +5,9 @@ use lastcall_rules::placement::{Placement, Route};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use super::node_update::NodeUpdate;
 use super::placement::is_canary;
 use super::review::{self, Subject};
-use super::taint::NodeUpdate;
 use crate::cluster::nodes::NodeScope;
 use crate::http::{Cause, Refusal};
 

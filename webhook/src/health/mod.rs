@@ -6,7 +6,7 @@ mod probes;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lastcall_api::MemberInfo;
+use lastcall_api::{Gates, MemberInfo};
 use lastcall_certs::Certificates;
 
 pub use self::probes::routes;
@@ -31,6 +31,7 @@ pub struct Health {
     pub certificates: Certificates,
     pub shutdown: Shutdown,
     pub audit_mode: bool,
+    pub gates: Gates,
 }
 
 impl Health {
@@ -57,6 +58,7 @@ impl Health {
             certificate: self.certificates.serving_pem(),
             certificate_error: self.certificates.problem(),
             stuck_nodes,
+            gates: self.gates.clone(),
         }
     }
 }

@@ -97,13 +97,14 @@ impl Losses {
         node: &str,
         noticed: Timestamp,
     ) -> Result<Vec<Lost>, ApiError> {
-        let name_is_reused = || self.member.with(|member, _| member.nodes.get(node).is_some());
-        let collect = |lost: &mut Vec<Lost>, pod: &Pod| {
+        let (member, name) = (self.member.clone(), node.to_owned());
+        let collect = move |lost: &mut Vec<Lost>, pod: &Pod| {
+            let name_is_reused = || member.with(|member, _| member.nodes.get(&name).is_some());
             // Clocks differ, so a pod's time alone must not excuse it: the last pod is the one that matters.
             let was_there = pod.arrived_at().is_none_or(|at| at <= noticed) || !name_is_reused();
             if was_there
                 && lost.len() < MAX_OTHERS
-                && self.member.settings.workload.is_workload(pod, noticed)
+                && member.settings.workload.is_workload(pod, noticed)
             {
                 let owner = pod.controller().map(|o| plain(&format!("{} {}", o.kind, o.name), 320));
                 lost.push(Lost { pod: pod.id(), owner });
@@ -112,7 +113,7 @@ impl Losses {
         let mut attempt = 1;
         loop {
             let turn = LISTING.acquire().await;
-            match self.pods.fold(node, Phases::Unfinished, collect).await {
+            match self.pods.fold(node, Phases::Unfinished, collect.clone()).await {
                 Err(_) if attempt < ATTEMPTS => attempt += 1,
                 listed => return listed,
             }

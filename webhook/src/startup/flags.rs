@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use clap::{ArgAction, Parser, ValueEnum, value_parser};
 use kube::core::Selector;
+use lastcall_api::Gates;
 use lastcall_rules::history::Retention;
+use lastcall_rules::taint_gate::Policy;
 use lastcall_rules::{Settings, TaintKeys, WorkloadRule, text};
 use tracing_subscriber::filter::LevelFilter;
 
@@ -19,6 +21,7 @@ use crate::cluster::nodes::NodeScope;
 /// `kubectl lastcall`.
 #[derive(Clone, Debug, Parser)]
 #[command(name = "lastcall", version)]
+#[expect(clippy::struct_excessive_bools, reason = "independent switches")]
 pub struct Flags {
     /// lastcall's own namespace, which holds the members' Leases and the certificate
     #[arg(long, env = "LASTCALL_NAMESPACE", value_parser = object_name)]
@@ -73,6 +76,15 @@ pub struct Flags {
     /// For how long after its arrival an autoscaler may have missed a pod
     #[arg(long, env = "LASTCALL_TAINT_GATE_WINDOW", default_value = "60s", value_parser = duration)]
     pub taint_gate_window: Duration,
+    /// Cluster Autoscaler looks at a node again after its taint, as it does from 1.26
+    #[arg(long, env = "LASTCALL_AUTOSCALER_LOOKS_AGAIN", default_value_t = false, action = ArgAction::Set)]
+    pub autoscaler_looks_again: bool,
+    /// The deletion gate's webhook is registered, so the taint gate may leave pods to it
+    #[arg(long, env = "LASTCALL_DELETION_GATE", default_value_t = false, action = ArgAction::Set)]
+    pub deletion_gate: bool,
+    /// For how long after its start a job is waited for, unless its annotation says otherwise
+    #[arg(long, env = "LASTCALL_LET_FINISH_LIMIT", default_value = "1h", value_parser = job_duration)]
+    pub let_finish_limit: Duration,
     /// Where canaries are sent: a namespace that exists and is not exempt
     #[arg(long, env = "LASTCALL_CANARY_NAMESPACE", default_value = "default", value_parser = object_name)]
     pub canary_namespace: String,
@@ -152,6 +164,18 @@ impl Flags {
         }
     }
 
+    pub fn taint_policy(&self) -> Policy {
+        Policy {
+            autoscaler_looks_again: self.autoscaler_looks_again,
+            deletion_gate: self.deletion_gate,
+            window: self.taint_gate_window,
+        }
+    }
+
+    pub fn gates(&self) -> Gates {
+        Gates { autoscaler_looks_again: self.autoscaler_looks_again, deletion: self.deletion_gate }
+    }
+
     pub fn retention(&self) -> Retention {
         Retention { max_age: self.history_max_age, max_count: self.history_max_count as usize }
     }
@@ -185,6 +209,10 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 fn positive_duration(text: &str) -> Result<Duration, String> {
     duration_within(text, "1s", "3650d")
+}
+
+fn job_duration(text: &str) -> Result<Duration, String> {
+    duration_within(text, "1s", "7d")
 }
 
 fn protocol_duration(text: &str) -> Result<Duration, String> {

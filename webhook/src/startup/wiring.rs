@@ -9,8 +9,9 @@ use tokio::sync::Semaphore;
 use super::flags::{Flags, Mode};
 use super::lanes::Lanes;
 use crate::audit::Audit;
-use crate::clearance::{self, Clearances, Workshop};
+use crate::clearance::{self, Clearances, Inspector, Requests, Workshop};
 use crate::cluster::SharedMember;
+use crate::cluster::api::Lane;
 use crate::cluster::canary::Canary;
 use crate::cluster::membership::Membership;
 use crate::cluster::nodes::{self, NodeDirectory, NodeReader, NodeScope};
@@ -18,8 +19,9 @@ use crate::cluster::peers::Roster;
 use crate::cluster::pods::PodLister;
 use crate::cluster::watch::Watcher;
 use crate::gates::Gates;
+use crate::gates::deletion::{DeletionGate, Inspections};
 use crate::gates::placement::PlacementGate;
-use crate::gates::taint::TaintGate;
+use crate::gates::taint::{self, TaintGate};
 use crate::health::Health;
 use crate::hooks::{self, Desk};
 use crate::http::{self, Shutdown};
@@ -35,6 +37,7 @@ pub struct Wiring<'a> {
     scope: Arc<NodeScope>,
     pods: Arc<PodLister>,
     clearances: Arc<Clearances>,
+    requests: Arc<Requests>,
     roster: Arc<Roster>,
     canary: Arc<Canary>,
     pub member: SharedMember,
@@ -48,10 +51,21 @@ impl<'a> Wiring<'a> {
     pub fn new(flags: &'a Flags, client: kube::Client) -> Self {
         let (lanes, member) = (Lanes::new(&client), SharedMember::new(flags.settings()));
         let (namespace, upkeep) = (&flags.namespace, &lanes.upkeep);
+        let (supervisor, clearances) = (Supervisor::default(), Arc::default());
         Self {
+            requests: Arc::new(Requests::new(
+                member.clone(),
+                lanes.gate_requests.clone(),
+                Arc::clone(&clearances),
+                supervisor.clone(),
+            )),
             scope: Arc::new(flags.node_scope()),
-            pods: Arc::new(PodLister::new(lanes.pod_scans.clone(), lanes.pod_cache.clone())),
-            clearances: Arc::default(),
+            pods: Arc::new(PodLister::new(
+                lanes.pod_scans.clone(),
+                lanes.pod_cache.clone(),
+                supervisor.clone(),
+            )),
+            clearances,
             roster: Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone())),
             canary: Arc::new(Canary::new(member.clone(), upkeep.clone(), &flags.canary_namespace)),
             membership: Arc::new(Membership::new(
@@ -62,7 +76,7 @@ impl<'a> Wiring<'a> {
             )),
             audit: Arc::new(Audit::new()),
             shutdown: Shutdown::default(),
-            supervisor: Supervisor::default(),
+            supervisor,
             flags,
             client,
             lanes,
@@ -74,7 +88,8 @@ impl<'a> Wiring<'a> {
     pub fn routes(&self) -> Router {
         let gates = Gates::new(Arc::clone(&self.scope), Arc::clone(&self.audit))
             .with(self.placement_gate())
-            .with(self.taint_gate());
+            .with(self.taint_gate())
+            .with(self.deletion_gate());
         let callback = hooks::callback::routes(self.desk(), self.lanes.auth.clone());
         gates.routes().merge(callback).fallback(http::no_such_route)
     }
@@ -92,12 +107,34 @@ impl<'a> Wiring<'a> {
         TaintGate {
             member: self.member.clone(),
             nodes: self.live_nodes(),
-            lane: self.lanes.gate_requests.clone(),
+            requests: Arc::clone(&self.requests),
             clearances: Arc::clone(&self.clearances),
+            inspector: self.inspector(&self.lanes.live_reads),
             audit: Arc::clone(&self.audit),
+            policy: self.flags.taint_policy(),
             strict: self.flags.taint_gate_strict,
-            window: self.flags.taint_gate_window,
+            memory: taint::Memory::default(),
         }
+    }
+
+    fn deletion_gate(&self) -> DeletionGate {
+        let inspections = Inspections {
+            member: self.member.clone(),
+            requests: Arc::clone(&self.requests),
+            pods: Arc::clone(&self.pods),
+            audit: Arc::clone(&self.audit),
+            limit: self.flags.let_finish_limit,
+        };
+        DeletionGate::new(
+            self.member.clone(),
+            self.live_nodes(),
+            inspections,
+            self.supervisor.clone(),
+        )
+    }
+
+    fn inspector(&self, lane: &Lane) -> Inspector {
+        Inspector { member: self.member.clone(), lane: lane.clone(), pods: Arc::clone(&self.pods) }
     }
 
     fn live_nodes(&self) -> NodeReader {
@@ -126,6 +163,7 @@ impl<'a> Wiring<'a> {
             certificates,
             shutdown: self.shutdown.clone(),
             audit_mode: self.flags.mode == Mode::Audit,
+            gates: self.flags.gates(),
         }
     }
 
@@ -135,8 +173,8 @@ impl<'a> Wiring<'a> {
             member: self.member.clone(),
             roster: Arc::clone(&self.roster),
             nodes: NodeReader { lane: lane.clone(), scope: Arc::clone(&self.scope) },
+            inspector: self.inspector(&lane),
             lane,
-            pods: Arc::clone(&self.pods),
             audit: Arc::clone(&self.audit),
             supervisor: self.supervisor.clone(),
             places: Arc::new(Semaphore::new(self.flags.max_pending_clearances as usize)),

@@ -38,6 +38,20 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- ternary .Values.taintGate.strict .Values.strict (kindIs "bool" .Values.taintGate.strict) -}}
 {{- end }}
 
+{{- define "lastcall.autoscalerLooksAgain" -}}
+{{- $set := .Values.taintGate.autoscalerLooksAgain -}}
+{{- ternary $set (semverCompare ">=1.26.0-0" .Capabilities.KubeVersion.Version) (kindIs "bool" $set) -}}
+{{- end }}
+
+{{/* These repeat their defaults, because `helm upgrade --reuse-values` leaves out newer values. */}}
+{{- define "lastcall.deletionGate" -}}
+{{- dig "enabled" true (.Values.deletionGate | default dict) -}}
+{{- end }}
+
+{{- define "lastcall.letFinishLimit" -}}
+{{- dig "limit" "1h" (.Values.letFinish | default dict) -}}
+{{- end }}
+
 {{/* A duration such as 1m30s, in milliseconds. */}}
 {{- define "lastcall.millis" -}}
 {{- $units := dict "ms" 1 "s" 1000 "m" 60000 "h" 3600000 "d" 86400000 -}}

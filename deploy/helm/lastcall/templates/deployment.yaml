@@ -74,6 +74,9 @@ spec:
             - --involuntary-taints={{ join "," $v.taints.involuntary }}
             - --taint-gate-strict={{ include "lastcall.taintGateStrict" . }}
             - --taint-gate-window={{ $v.taintGate.window }}
+            - --autoscaler-looks-again={{ include "lastcall.autoscalerLooksAgain" . }}
+            - --deletion-gate={{ include "lastcall.deletionGate" . }}
+            - --let-finish-limit={{ include "lastcall.letFinishLimit" . }}
             - --canary-namespace={{ $v.canaryNamespace }}
             - --history-max-age={{ $v.history.maxAge }}
             - --history-max-count={{ int $v.history.maxCount }}

@@ -7,12 +7,17 @@
   (list "leaseDuration" $v.leaseDuration "1s")
   (list "maxTaintAge" $v.maxTaintAge "1s")
   (list "taintGate.window" $v.taintGate.window "1s")
+  (list "letFinish.limit" (include "lastcall.letFinishLimit" .) "1s")
   (list "certificates.validity" $certificates.validity (ternary "1h" "5s" (eq $certificates.mode "certManager")))
   (list "certificates.caValidity" $certificates.caValidity "15s")
 -}}
 {{- if lt (include "lastcall.millis" (index . 1) | int64) (include "lastcall.millis" (index . 2) | int64) -}}
 {{- fail (printf "%s is %s, but must be at least %s" (index . 0) (index . 1) (index . 2)) -}}
 {{- end -}}
+{{- end -}}
+
+{{- if gt (include "lastcall.millis" (include "lastcall.letFinishLimit" .) | int64) 604800000 -}}
+{{- fail "letFinish.limit must be at most 7d" -}}
 {{- end -}}
 
 {{- if has $v.canaryNamespace (concat $v.exemptNamespaces $v.criticalNamespaces) -}}

@@ -96,3 +96,14 @@ webhooks:
           object.metadata.annotations['lastcall.internal/ungated'] != 'true'
     {{- end }}
   {{- end }}
+  {{- if eq (include "lastcall.deletionGate" .) "true" }}
+  - name: deletion.lastcall.internal
+    {{- include "lastcall.webhook" (dict "root" . "path" "/admit/nodeclaim") | nindent 4 }}
+    failurePolicy: Ignore
+    rules:
+      - apiGroups: [karpenter.sh]
+        apiVersions: ["*"]
+        operations: [DELETE]
+        resources: [nodeclaims]
+        scope: Cluster
+  {{- end }}

@@ -3,7 +3,9 @@
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::Api;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, PostParams,
+};
 use serde_json::json;
 
 use crate::{Cluster, Named, from_json, unique, until};
@@ -48,6 +50,20 @@ pub struct NodeClaims {
 }
 
 impl NodeClaims {
+    /// Asks once. Gives the message of a 429, which is how a deletion is held.
+    pub async fn try_delete(&self, claim: &DynamicObject) -> Result<(), String> {
+        match self.api.delete(claim.name(), &DeleteParams::default()).await {
+            Ok(_) => Ok(()),
+            Err(kube::Error::Api(status)) if status.code == 429 => Err(status.message),
+            Err(error) => panic!("cannot delete a NodeClaim: {error}"),
+        }
+    }
+
+    /// Asks until the deletion passes, as Karpenter does.
+    pub async fn delete_patiently(&self, claim: &DynamicObject) {
+        until("the NodeClaim is deleted", || async { self.try_delete(claim).await.is_ok() }).await;
+    }
+
     /// Stores a claim that this node has fulfilled.
     pub async fn add(&self, node: &Node) -> DynamicObject {
         let provider_id = node.spec.as_ref().and_then(|spec| spec.provider_id.as_ref());

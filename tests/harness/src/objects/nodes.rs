@@ -1,9 +1,12 @@
 //! Nodes, which exist only in the API server.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::Api;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 
 use super::{TENANT_LABEL, merge};
 use crate::{Cluster, Named, from_json, unique};
@@ -140,13 +143,18 @@ impl Cluster {
         node: &Node,
         change: impl Fn(&mut Vec<Taint>),
     ) -> kube::Result<Node> {
-        let mut conflicts = 0;
+        // As Cluster Autoscaler does.
+        let deadline = Instant::now() + Duration::from_secs(5);
         loop {
             let mut node = self.nodes().get(node.name()).await?;
             change(node.spec.get_or_insert_default().taints.get_or_insert_default());
             match self.nodes().replace(node.name(), &PostParams::default(), &node).await {
-                Err(kube::Error::Api(status)) if status.code == 409 && conflicts < 10 => {
-                    conflicts += 1;
+                Err(kube::Error::Api(status))
+                    if status.code == 409 && Instant::now() < deadline =>
+                {
+                    if status.message.contains("denied the request") {
+                        sleep(Duration::from_millis(750)).await;
+                    }
                 }
                 result => return result,
             }

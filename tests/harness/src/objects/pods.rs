@@ -60,6 +60,11 @@ impl PodBuilder {
         self.owned_by("DaemonSet", "agent").tolerating_everything()
     }
 
+    /// With `restartPolicy: Never`, as a Job's pod has.
+    pub fn of_job(self) -> Self {
+        self.with(json!({"spec": {"restartPolicy": "Never"}}))
+    }
+
     pub fn tolerating_everything(self) -> Self {
         self.with(json!({"spec": {"tolerations": [{"operator": "Exists"}]}}))
     }

@@ -34,8 +34,8 @@ pub enum Autoscaler {
     /// 1.23: look, then update up to ten nodes in turn with the taint, terminating each at once.
     /// A refused taint ends the batch.
     ClusterAutoscaler,
-    /// Look, check again, patch the taint onto the nodes, and then terminate them. A refused taint
-    /// drops that node alone.
+    /// Look, check again, patch the taint onto the nodes, and terminate each once its `NodeClaim`
+    /// is deleted. A refused taint drops that node alone.
     Karpenter,
 }
 
@@ -125,7 +125,9 @@ impl Scaler {
                     let patched = self.cluster.patch_node(&node, patch).await;
                     tainted.extend(self.succeeded(patched).then_some(node));
                 }
+                let claims = self.cluster.node_claims().await;
                 for node in &tainted {
+                    claims.delete_patiently(&claims.add(node).await).await;
                     self.terminate(node).await;
                 }
             }

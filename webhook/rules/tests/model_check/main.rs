@@ -5,16 +5,18 @@ mod steps;
 mod work;
 mod world;
 
+use lastcall_rules::taint_gate::Remover;
 use stateright::{Checker, HasDiscoveries, Model, Property};
 use world::{Fate, Route, Safeguard, Scenario, Stage, World};
 
-const GUARANTEE: &str = "no pod is on the node while Safe stands";
+const GUARANTEE: &str = "while Safe stands, no pod is on the node that its remover may miss";
 
 const BASE: Scenario = Scenario {
     members: 2,
     joiners: 0,
     pods: &[Route::Binding],
     clearances: 1,
+    gate: None,
     faults: 0,
     failed_calls: 0,
     ticks: 2,
@@ -27,6 +29,8 @@ const A_JOIN: Scenario = Scenario { members: 1, joiners: 1, ..BASE };
 const FIRST_INSTALL: Scenario = Scenario { installed: false, ticks: 3, ..BASE };
 const TWO_CALLERS: Scenario = Scenario { members: 1, clearances: 2, ticks: 1, ..BASE };
 const A_FAILED_CALL: Scenario = Scenario { failed_calls: 1, ticks: 1, ..BASE };
+const SECOND_LOOK: Scenario = Scenario { gate: Some(Remover::LooksAgain), ..BASE };
+const KARPENTER: Scenario = Scenario { gate: Some(Remover::AsksToDelete), ..BASE };
 const THREE_MEMBERS: Scenario = Scenario { members: 3, ticks: 1, ..BASE };
 
 impl Model for Scenario {
@@ -49,8 +53,13 @@ impl Model for Scenario {
 
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
-            Property::always(GUARANTEE, |_, world: &World| {
-                !(world.has(Stage::Safe) && world.pods.contains(&Fate::Stored))
+            Property::always(GUARANTEE, |scenario: &Self, world: &World| {
+                // A second look sees any pod that was stored before the verdict let the taint in.
+                let may_be_missed = |fate: &Fate| match scenario.gate {
+                    Some(Remover::LooksAgain) => matches!(fate, Fate::InFlight { .. }),
+                    _ => *fate == Fate::Stored,
+                };
+                !(world.has(Stage::Safe) && world.pods.iter().any(may_be_missed))
             }),
             Property::always(
                 "nothing comes to rest with a clearance pending",
@@ -123,14 +132,31 @@ fn the_protocol_holds_with_three_members() {
 }
 
 #[test]
+fn a_taint_waits_for_every_placement_when_the_autoscaler_looks_again() {
+    holds(SECOND_LOOK);
+}
+
+#[test]
+fn a_node_that_karpenter_judged_empty_is_only_cleared_if_it_is() {
+    holds(KARPENTER);
+}
+
+#[test]
 fn each_safeguard_is_needed() {
     breaks(BASE, Safeguard::Ledger);
     breaks(BASE, Safeguard::WaitingForEveryMember);
     breaks(A_FAULT, Safeguard::LeaseCheck);
     breaks(A_FAULT, Safeguard::ReapingDelay);
     breaks(FIRST_INSTALL, Safeguard::WarmUp);
+    breaks(SECOND_LOOK, Safeguard::WaitingUntilStored);
     breaks(A_JOIN, Safeguard::ListingAfterJoining);
     breaks(A_FAULT, Safeguard::EmptyLedgerBeforeLeaving);
+}
+
+#[test]
+#[ignore = "`make model-check` runs it"]
+fn a_gates_clearance_holds_through_a_fault() {
+    holds(Scenario { gate: Some(Remover::LooksAgain), ..A_FAULT });
 }
 
 #[test]

@@ -3,9 +3,10 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp};
 use lastcall_rules::WorkloadRule;
 use lastcall_rules::life::{Action, Conclusion, Event, Life, Stage as Stored, Surroundings, Terms};
-use lastcall_rules::verdict::{Finding, InFlight, Question, Tally};
+use lastcall_rules::verdict::{Finding, GateQuestion, InFlight, Question, Tally};
 
 use crate::world::{Health, NODE, Safeguard, Scenario, Stage, Work, World, node, seconds};
 
@@ -13,13 +14,28 @@ use crate::world::{Health, NODE, Safeguard, Scenario, Stage, Work, World, node, 
 pub fn begin(scenario: &Scenario, world: &World, clearance: usize, version: usize) -> Work {
     let terms = Terms {
         node: NODE.into(),
-        question: Question::default(),
+        question: question(scenario),
+        asker: scenario.gate.map(|_| "0.1".to_owned()),
         timeout: seconds(scenario.ticks) + Duration::from_millis(300),
         ttl: seconds(scenario.ticks),
         crowded_out: false,
     };
     let life = Life::new(terms, world.clearances[clearance].stored(version));
     Work { life, action: Action::Wait(Duration::ZERO) }
+}
+
+fn question(scenario: &Scenario) -> Question {
+    let Some(remover) = scenario.gate else { return Question::default() };
+    let gate = GateQuestion {
+        taint_key: String::new(),
+        taint_value: String::new(),
+        remover,
+        node_resource_version: String::new(),
+        asked_at: Timestamp::UNIX_EPOCH,
+        window: SignedDuration::from_secs(5),
+        commit_bound: Duration::ZERO,
+    };
+    Question { node_uid: Some(String::new()), gate: Some(gate) }
 }
 
 /// Performs the action that is due, or lets it fail.
@@ -138,6 +154,14 @@ fn perform(
                 let pod = world.read_pod(scenario, entry.pod.name.parse().unwrap());
                 life.terms().question.settle(&mut in_flight, entry, pod.as_ref(), rule, wall);
             }
+            let has_acked = life
+                .latest()
+                .acks
+                .iter()
+                .any(|ack| Some(&ack.member) == world.processes[member].lease.as_ref());
+            if has_acked && scenario.without == Some(Safeguard::WaitingUntilStored) {
+                in_flight = InFlight::default();
+            }
             return Event::Settled(in_flight);
         }
         Action::ListLeases => {
@@ -167,10 +191,13 @@ fn perform(
 
 fn stage_after(write: &Action) -> Stage {
     match write {
-        Action::WriteVerdict(Conclusion::Found { finding: Finding::Safe, .. }) => Stage::Safe,
-        Action::WriteVerdict(Conclusion::Found { finding: Finding::Blocked { .. }, .. }) => {
-            Stage::Aborted
+        Action::WriteVerdict(Conclusion::Found { finding: Finding::Safe { .. }, .. }) => {
+            Stage::Safe
         }
+        Action::WriteVerdict(Conclusion::Found {
+            finding: Finding::Blocked { .. } | Finding::Awaiting(_),
+            ..
+        }) => Stage::Aborted,
         _ => Stage::Over,
     }
 }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use lastcall_rules::life::{self, Action, Life, Stored};
 use lastcall_rules::peers::{Peer, Peers};
 use lastcall_rules::pod::Marks;
+use lastcall_rules::taint_gate::Remover;
 use lastcall_rules::verdict::Ack;
 use lastcall_rules::{Member, Node, Now, Pod, Settings, TaintKeys, WorkloadRule, placement};
 
@@ -29,6 +30,8 @@ pub struct Scenario {
     pub joiners: usize,
     pub pods: &'static [Route],
     pub clearances: usize,
+    /// Makes them the taint gate's clearances for this remover, asked for by the first member.
+    pub gate: Option<Remover>,
     /// How many crashes, pauses and leaves may happen.
     pub faults: u8,
     /// How many of the calls for a clearance may fail.
@@ -49,6 +52,7 @@ pub enum Safeguard {
     WarmUp,
     ListingAfterJoining,
     EmptyLedgerBeforeLeaving,
+    WaitingUntilStored,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -59,7 +59,7 @@ fn entries_come_back_as_they_were_written() {
         write(&mut ledger, entry, 0);
     }
 
-    assert_eq!(ledger.entries_for("nö", secs(0)), Some(vec![binding("nö"), no_uid]));
+    assert_eq!(ledger.entries_for("nö", secs(0)), [binding("nö"), no_uid]);
 }
 
 #[test]
@@ -70,8 +70,9 @@ fn long_names_fill_the_ledger_sooner() {
     (0..10).for_each(|_| write(&mut ledger, &long, 0));
 
     assert_eq!(ledger.len(secs(0)), 5, "each has 512 bytes of text, twice its share");
-    assert_eq!(ledger.entries_for("other", secs(39)), None);
-    assert_eq!(ledger.entries_for("other", secs(40)), Some(vec![]));
+    assert!(!ledger.is_complete(secs(39)));
+    assert_eq!(ledger.entries_for(&long.node, secs(39)).len(), 5, "what did fit is still known");
+    assert!(ledger.is_complete(secs(40)) && ledger.is_empty(secs(40)));
 }
 
 proptest! {
@@ -93,7 +94,7 @@ proptest! {
 
             prop_assert!(ledger.len(secs(now)) <= capacity);
             prop_assert!(!ledger.is_empty(secs(now)));
-            match ledger.entries_for("a", secs(now)) {
+            match ledger.is_complete(secs(now)).then(|| ledger.entries_for("a", secs(now))) {
                 Some(entries) => prop_assert_eq!(entries.len(), written.iter().filter(|(_, n)| n == "a").count()),
                 None => prop_assert!(ever_full),
             }

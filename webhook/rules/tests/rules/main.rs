@@ -1,5 +1,6 @@
 //! Tables and seeded property tests for the rules.
 
+mod deletion_gate;
 mod history;
 mod identity;
 mod ledger;

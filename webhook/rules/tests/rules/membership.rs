@@ -43,16 +43,45 @@ fn warmth_takes_a_whole_commit_bound_without_a_gap() {
 }
 
 #[test]
-fn only_a_canary_that_starts_failing_withholds_acks() {
+fn only_a_canary_that_starts_failing_makes_acks_partial() {
     let mut member = member();
+    let is_partial =
+        |member: &mut Member, at| member.begin_ack("n", secs(at)).unwrap().signer.partial;
     member.warmth.canary_failed();
-    assert!(member.begin_ack("n", secs(0)).is_some(), "it is new");
+    assert!(!is_partial(&mut member, 0), "it is new");
 
     pass_canaries(&mut member, 0, 40);
     member.warmth.canary_failed();
     pass_canaries(&mut member, 45, 80);
-    assert!(member.begin_ack("n", secs(84)).is_none());
-    assert!(member.begin_ack("n", secs(85)).is_some());
+    assert!(is_partial(&mut member, 84));
+    assert!(!is_partial(&mut member, 85));
+}
+
+#[test]
+fn there_is_no_quorum_while_any_member_may_have_missed_a_placement() {
+    let mut member = member();
+    pass_canaries(&mut member, 0, 90);
+    let rule = WorkloadRule::default().fingerprint();
+    let ack = |name: &str, partial| Ack {
+        member: name.into(),
+        partial,
+        rule: rule.clone(),
+        ..Ack::default()
+    };
+    let leases = ["me".to_owned(), "peer".to_owned()];
+    let unsure = |name: &str| Err(Shortfall::MayHaveMissed(vec![name.to_owned()]));
+    let (me, peer, partial) = (ack("me", false), ack("peer", false), ack("peer", true));
+
+    assert_eq!(
+        member.quorum(&[me.clone(), peer.clone(), partial.clone()], &leases, secs(50)),
+        unsure("peer")
+    );
+    let acks = [me, partial, peer];
+    assert!(member.quorum(&acks, &leases, secs(50)).is_ok(), "the last ack counts");
+
+    member.ledger.missed_one(secs(50));
+    assert_eq!(member.quorum(&acks, &leases, secs(89)), unsure("me"));
+    assert!(member.quorum(&acks, &leases, secs(90)).is_ok());
 }
 
 #[test]

@@ -31,7 +31,8 @@ fn a_pod_is_waited_for_until_its_limit_counted_from_its_start() {
         let metadata = json!({"annotations": annotations, "creationTimestamp": ago(900)});
         let spec = json!({"restartPolicy": policy});
         let pod = pod(json!({"metadata": metadata, "spec": spec, "status": status}));
-        let until = waits_until(&pod, unmarked_jobs, secs(3600), noon());
+        let until =
+            waits_until(&pod, unmarked_jobs && pod.runs_to_completion(), secs(3600), noon());
         until.map(|until| until.duration_since(noon()).as_secs())
     };
     let started = |seconds| json!({"phase": "Running", "startTime": ago(seconds)});

@@ -14,8 +14,15 @@ fn looks(acks: &[Ack], quorum_likely: bool, looks_moot: bool) -> Vec<(u64, Look)
     let (mut schedule, mut looks) = (Schedule::default(), Vec::new());
     for millis in (0..).step_by(100) {
         let age = Duration::from_millis(millis);
-        let situation =
-            Situation { age, timeout: secs(10), me: Some("me"), acks, quorum_likely, looks_moot };
+        let situation = Situation {
+            age,
+            timeout: secs(10),
+            me: Some("me"),
+            acks,
+            quorum_likely,
+            looks_moot,
+            has_asker: false,
+        };
         looks.extend(schedule.next(&situation).map(|look| (millis, look)));
         if looks.last().is_some_and(|(_, look)| *look != Look::Early) {
             break;
@@ -44,6 +51,7 @@ fn another_member_stands_in_after_a_sixth_of_the_timeout_within_bounds() {
                 acks: &acks,
                 quorum_likely: true,
                 looks_moot: false,
+                has_asker: false,
             });
             look == Some(Look::Deciding)
         });
@@ -62,6 +70,7 @@ fn the_time_that_a_members_own_ack_took_does_not_bring_the_early_look_forward() 
             acks: &acks,
             quorum_likely: false,
             looks_moot: false,
+            has_asker: false,
         })
     });
     assert_eq!(looks, [None, None, Some(Look::Early)]);

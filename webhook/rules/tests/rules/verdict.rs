@@ -1,4 +1,5 @@
 use jiff::SignedDuration;
+use lastcall_rules::taint_gate::Remover;
 use lastcall_rules::verdict::{
     Ack, Finding, GateQuestion, Moot, PODS_NAMED, Question, Shortfall, Tally,
 };
@@ -11,7 +12,7 @@ fn gate(taint_key: &str) -> Question {
     let gate = GateQuestion {
         taint_key: taint_key.to_owned(),
         taint_value: String::new(),
-        drains: taint_key == KARPENTER,
+        remover: if taint_key == KARPENTER { Remover::Drains } else { Remover::Terminates },
         node_resource_version: "5".to_owned(),
         asked_at: noon(),
         window: SignedDuration::from_secs(60),
@@ -38,7 +39,7 @@ fn conclude(question: &Question, pods: &[Pod], acks: &[Ack]) -> Finding {
     for pod in pods {
         question.count(&mut tally, pod, WorkloadRule::default(), noon());
     }
-    question.conclude(tally, acks, Err(Shortfall::NotWarm))
+    question.conclude(&tally, acks, Err(Shortfall::NotWarm))
 }
 
 fn blockers(question: &Question, pods: &[Pod], acks: &[Ack]) -> Vec<String> {
@@ -123,6 +124,57 @@ fn each_question_has_its_own_blockers() {
         ),
     ] {
         assert_eq!(blockers(question, &pods, &acks), expected, "{question:?} {pods:?} {acks:?}");
+    }
+}
+
+#[test]
+fn a_remover_that_comes_back_is_refused_only_for_what_it_would_then_miss() {
+    let asking = |remover, window| {
+        let mut question = gate(KARPENTER);
+        let gate = question.gate.as_mut().unwrap();
+        (gate.remover, gate.window) = (remover, SignedDuration::from_secs(window));
+        question
+    };
+    let (autoscaler, karpenter) =
+        (asking(Remover::LooksAgain, 60), asking(Remover::AsksToDelete, 5));
+    let refused_before = asking(Remover::AsksToDelete, 0);
+    let evict = |age, value| {
+        arrived("marked", age, annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", value))
+    };
+    let (new, old) = (|| arrived("new", 5, json!({})), || arrived("old", 6, json!({})));
+    let leaving = |kind: &str| {
+        let metadata = json!({"deletionTimestamp": noon(), "ownerReferences": [{"kind": kind}]});
+        arrived("leaving", 999, json!({"metadata": metadata}))
+    };
+    let expendable = || arrived("spare", 999, annotated("lastcall.internal/expendable", "true"));
+    let tolerant =
+        || arrived("tolerant", 0, json!({"spec": {"tolerations": [{"operator": "Exists"}]}}));
+    let next = || vec![in_flight("next", false)];
+    let settled = || vec![in_flight("next", false), Ack::default()];
+
+    for (question, pods, acks, expected) in [
+        (&autoscaler, vec![new()], vec![], "passes"),
+        (&autoscaler, vec![], next(), "waits"),
+        (&autoscaler, vec![], settled(), "passes"),
+        (&autoscaler, vec![evict(999, "false")], next(), "refused"),
+        (&autoscaler, vec![evict(60, "on-completion")], vec![], "refused"),
+        (&autoscaler, vec![evict(61, "on-completion")], vec![], "passes"),
+        (&karpenter, vec![new()], vec![], "refused"),
+        (&karpenter, vec![], next(), "refused"),
+        (&karpenter, vec![new(), leaving("ReplicaSet")], vec![], "refused"),
+        (&karpenter, vec![new(), leaving("StatefulSet")], vec![], "passes"),
+        (&karpenter, vec![new(), expendable()], vec![], "passes"),
+        (&karpenter, vec![old(), new(), tolerant()], vec![], "passes"),
+        (&karpenter, vec![old()], next(), "waits"),
+        (&refused_before, vec![tolerant()], vec![], "passes"),
+        (&refused_before, vec![], next(), "waits"),
+    ] {
+        let outcome = match conclude(question, &pods, &acks) {
+            Finding::Blocked { .. } => "refused",
+            Finding::Awaiting(_) => "waits",
+            _ => "passes",
+        };
+        assert_eq!(outcome, expected, "{question:?} {pods:?} {acks:?}");
     }
 }
 

@@ -1,0 +1,49 @@
+//! What this replica remembers of an autoscaler's tries at one node.
+
+use std::time::Duration;
+
+use lastcall_rules::taint_gate::REFUSAL_MEMORY;
+use lastcall_rules::{Moment, Node, Taint};
+use moka::sync::Cache;
+
+use crate::clearance::RETRIES_WITHIN;
+
+const CAPACITY: u64 = 5000;
+/// Longer than Cluster Autoscaler retries one taint.
+const ONE_ATTEMPT: Duration = Duration::from_secs(10);
+
+pub struct Tries {
+    first: Cache<(Box<str>, Taint), Moment>,
+    /// How many attempts were refused, and when the last was. The clearances tell every replica
+    /// of most refusals, but not of those that were given without a verdict.
+    refusals: Cache<Box<str>, (usize, Moment)>,
+}
+
+impl Default for Tries {
+    fn default() -> Self {
+        Self {
+            first: Cache::builder().max_capacity(CAPACITY).time_to_live(ONE_ATTEMPT).build(),
+            refusals: Cache::builder().max_capacity(CAPACITY).time_to_live(REFUSAL_MEMORY).build(),
+        }
+    }
+}
+
+impl Tries {
+    /// The time since the first try to add this very taint.
+    pub fn tried_for(&self, node: &Node, taint: &Taint, now: Moment) -> Duration {
+        now.saturating_sub(self.first.get_with((node.uid.clone(), taint.clone()), || now))
+    }
+
+    pub fn refused(&self, node: &Node, now: Moment) {
+        let last = self.refusals.get(&node.uid);
+        if last.is_none_or(|(_, at)| now > at + RETRIES_WITHIN) {
+            self.refusals.insert(node.uid.clone(), (last.map_or(1, |(count, _)| count + 1), now));
+        }
+    }
+
+    /// Not counting an attempt that may still be retried.
+    pub fn earlier_refusals(&self, node: &Node, now: Moment) -> usize {
+        let refusals = self.refusals.get(&node.uid);
+        refusals.map_or(0, |(count, at)| count - usize::from(now <= at + RETRIES_WITHIN))
+    }
+}
