@@ -1,4 +1,4 @@
-//! Reads, writes and watches the Secret and the webhook configuration.
+//! Reads, writes and watches the Secret and the webhook configurations.
 //!
 //! A watch only says when to look. Decisions rest on live reads, and every write carries the
 //! resource version that was read, so of several replicas exactly one makes each change.
@@ -8,9 +8,12 @@ use std::fmt::Debug;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::future::select_all;
+use futures::{FutureExt, StreamExt};
 use k8s_openapi::ByteString;
-use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ApiResource, DynamicObject, ObjectMeta, PostParams};
 use kube::runtime::watcher::watch_object;
@@ -35,13 +38,13 @@ pub(crate) enum Failure {
     Failed(String),
 }
 
-/// The webhook configuration, if there is one to keep. It is untyped so that an update keeps the
+/// The webhook configurations that there are to keep. They are untyped so that an update keeps the
 /// fields of later Kubernetes versions.
-pub(crate) struct Configuration(Option<DynamicObject>);
+pub(crate) struct Configuration(Vec<(Api<DynamicObject>, DynamicObject)>);
 
 impl Configuration {
     pub fn bundles(&self) -> Vec<Vec<u8>> {
-        let webhooks = self.0.iter().filter_map(|object| object.data["webhooks"].as_array());
+        let webhooks = self.0.iter().filter_map(|(_, object)| object.data["webhooks"].as_array());
         let bundle = |webhook: &Value| {
             let bundle = webhook["clientConfig"]["caBundle"].clone();
             serde_json::from_value::<ByteString>(bundle).unwrap_or_default().0
@@ -57,34 +60,47 @@ pub(crate) fn data(secret: Option<&Secret>) -> Option<Data> {
 
 pub(crate) struct Cluster {
     secrets: Api<Secret>,
-    configurations: Api<DynamicObject>,
+    /// With their names.
+    configurations: Vec<(Api<DynamicObject>, String)>,
     settings: Settings,
 }
 
 impl Cluster {
     pub fn new(client: Client, settings: &Settings) -> Self {
-        let resource = ApiResource::erase::<ValidatingWebhookConfiguration>(&());
+        let kinds = [
+            (
+                ApiResource::erase::<ValidatingWebhookConfiguration>(&()),
+                Some(&settings.configuration),
+            ),
+            (
+                ApiResource::erase::<MutatingWebhookConfiguration>(&()),
+                settings.mutating_configuration.as_ref(),
+            ),
+        ];
+        let kept = kinds.into_iter().filter(|_| settings.inject);
+        let kept = kept
+            .filter_map(|(kind, name)| Some((Api::all_with(client.clone(), &kind), name?.clone())));
         Self {
-            secrets: Api::namespaced(client.clone(), &settings.namespace),
-            configurations: Api::all_with(client, &resource),
+            configurations: kept.collect(),
+            secrets: Api::namespaced(client, &settings.namespace),
             settings: settings.clone(),
         }
     }
 
     pub async fn watch(&self, changed: &Notify) -> Infallible {
-        let Settings { secret, configuration, inject, .. } = &self.settings;
-        tokio::select! {
-            never = watch(&self.secrets, secret, changed) => never,
-            never = watch(&self.configurations, configuration, changed), if *inject => never,
-        }
+        let secret = watch(&self.secrets, &self.settings.secret, changed).boxed();
+        let others =
+            self.configurations.iter().map(|(api, name)| watch(api, name, changed).boxed());
+        select_all(others.chain([secret]).collect::<Vec<_>>()).await.0
     }
 
     pub async fn read_configuration(&self) -> Result<Configuration, Failure> {
-        if !self.settings.inject {
-            return Ok(Configuration(None));
+        let mut found = Vec::new();
+        for (api, name) in &self.configurations {
+            let object = call("reading the webhook configuration", api.get_opt(name)).await?;
+            found.extend(object.map(|object| (api.clone(), object)));
         }
-        let read = self.configurations.get_opt(&self.settings.configuration);
-        call("reading the webhook configuration", read).await.map(Configuration)
+        Ok(Configuration(found))
     }
 
     pub async fn read_secret(&self) -> Result<Option<Secret>, Failure> {
@@ -96,16 +112,23 @@ impl Cluster {
         configuration: Configuration,
         bundles: Vec<Vec<u8>>,
     ) -> Result<(), Failure> {
-        let Some(mut object) = configuration.0 else { return Ok(()) };
-        let webhooks = object.data.get_mut("webhooks").and_then(Value::as_array_mut);
-        for (webhook, bundle) in webhooks.into_iter().flatten().zip(bundles) {
-            if let Some(Value::Object(client)) = webhook.get_mut("clientConfig") {
-                client.insert("caBundle".into(), json!(ByteString(bundle)));
+        let mut bundles = bundles.into_iter();
+        for (api, read) in configuration.0 {
+            let mut object = read.clone();
+            let webhooks = object.data.get_mut("webhooks").and_then(Value::as_array_mut);
+            for (webhook, bundle) in webhooks.into_iter().flatten().zip(&mut bundles) {
+                if let Some(Value::Object(client)) = webhook.get_mut("clientConfig") {
+                    client.insert("caBundle".into(), json!(ByteString(bundle)));
+                }
+            }
+            if object.data != read.data {
+                let (name, params) =
+                    (object.metadata.name.as_deref().unwrap_or_default(), write_params());
+                call("writing the CA bundle", api.replace(name, &params, &object)).await?;
+                let kind = object.types.as_ref().map(|types| &types.kind);
+                info!(configuration = name, kind, "wrote the CA bundle");
             }
         }
-        let (name, params) = (&self.settings.configuration, write_params());
-        call("writing the CA bundle", self.configurations.replace(name, &params, &object)).await?;
-        info!(configuration = name, "wrote the CA bundle");
         Ok(())
     }
 

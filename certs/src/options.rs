@@ -25,10 +25,13 @@ pub struct Options {
     #[arg(long, env = "LASTCALL_WEBHOOK_CONFIGURATION", default_value = "lastcall")]
     #[arg(value_name = "NAME")]
     webhook_configuration: String,
+    /// The mutating webhook configuration that points at lastcall, if there is one
+    #[arg(long, env = "LASTCALL_MUTATING_WEBHOOK_CONFIGURATION", value_name = "NAME")]
+    mutating_webhook_configuration: Option<String>,
     /// The Service in front of lastcall; the certificate is for NAME.NAMESPACE.svc
     #[arg(long, env = "LASTCALL_SERVICE_NAME", default_value = "lastcall", value_name = "NAME")]
     service_name: String,
-    /// Write the Secret's ca.crt to every webhook in the configuration
+    /// Write the Secret's ca.crt to every webhook in those configurations
     #[arg(long, env = "LASTCALL_INJECT_CA_BUNDLE", default_value_t = true, action = ArgAction::Set)]
     inject_ca_bundle: bool,
     /// How long a self-managed certificate is valid; it is renewed after two thirds
@@ -64,9 +67,17 @@ pub(crate) struct Settings {
     pub namespace: String,
     pub secret: String,
     pub configuration: String,
+    pub mutating_configuration: Option<String>,
     pub service: String,
     pub certificate_validity: Duration,
     pub ca_validity: Duration,
+}
+
+impl Options {
+    /// The Service in front of lastcall.
+    pub fn service_name(&self) -> &str {
+        &self.service_name
+    }
 }
 
 impl Settings {
@@ -75,6 +86,9 @@ impl Settings {
         check_name("--service-name", &options.service_name, 1)?;
         check_name("--certificate-secret", &options.certificate_secret, usize::MAX)?;
         check_name("--webhook-configuration", &options.webhook_configuration, usize::MAX)?;
+        if let Some(name) = &options.mutating_webhook_configuration {
+            check_name("--mutating-webhook-configuration", name, usize::MAX)?;
+        }
         check_validity(
             "--certificate-validity",
             options.certificate_validity,
@@ -87,6 +101,7 @@ impl Settings {
             namespace: namespace.to_owned(),
             secret: options.certificate_secret,
             configuration: options.webhook_configuration,
+            mutating_configuration: options.mutating_webhook_configuration,
             service: options.service_name,
             certificate_validity: options.certificate_validity,
             ca_validity: options.ca_validity,

@@ -64,7 +64,7 @@ async fn a_drained_pod_that_tolerates_everything_lands_elsewhere_once_the_node_i
 
     let pod = cluster.pod().owned_by("ReplicaSet", "web").tolerating_everything().schedule().await;
     let event = cluster.event(&pod, "BindingRejected").await;
-    assert!(event.message.unwrap().contains("the scheduler will retry"));
+    assert!(event.message.unwrap().contains("the pod needs another node"));
     assert_eq!(cluster.node_of(&pod).await, None);
 
     cluster.delete_node(&draining).await;
@@ -183,7 +183,11 @@ async fn under_a_clearance_a_binding_must_prove_which_pod_it_is_for() {
         (Route::Binding, json!({"uid": "another"}), "does not name the pod's UID"),
         (Route::LegacyBinding, json!({"uid": pod.uid()}), "does not name the pod's UID"),
         (Route::LegacyBinding, json!({"uid": "x".repeat(999)}), "does not name the pod's UID"),
-        (Route::Binding, json!({"annotations": {EXPENDABLE: "false"}}), "the scheduler will retry"),
+        (
+            Route::Binding,
+            json!({"annotations": {EXPENDABLE: "false"}}),
+            "the pod needs another node",
+        ),
     ] {
         let message =
             refusal(cluster.bind_with(&pod, &node, route, json!({"metadata": metadata})).await);
@@ -265,4 +269,32 @@ async fn enforce_on_picks_nodes_and_a_taint_left_behind_stops_closing() {
     assert!(
         event.message.unwrap().contains(&format!("kubectl taint node {} {TAINT}-", node.name()))
     );
+}
+
+#[tokio::test]
+async fn a_pod_whose_scheduler_never_tries_again_is_listed_for_as_long_as_it_is_unbound() {
+    let cluster = Cluster::builder().values(json!({"replicaCount": 1})).start().await;
+    let (closed, open) = (cluster.node().tainted(TAINT).create().await, cluster.add_node().await);
+    let pod = cluster.pod().create().await;
+    let unplaced = || async { cluster.metrics().await.count("lastcall_unplaced_pods", &[]) };
+
+    let message = refusal(cluster.bind(&pod, &closed).await);
+
+    assert!(
+        !message.contains("retry") && message.contains("If it may die with this one"),
+        "{message}"
+    );
+    until("it is counted", || async { unplaced().await == 1 }).await;
+    assert!(cluster.metrics().await.value("lastcall_longest_denial_seconds") > 0.0);
+    cluster.event(&pod, "BindingRejected").await;
+    cluster
+        .kubectl(&["delete", "events", "--all", "--namespace", cluster.namespace()])
+        .await
+        .success();
+    until("doctor names it", || async {
+        cluster.lastcall(&["doctor"]).await.stdout.contains(pod.name())
+    })
+    .await;
+    cluster.bind(&pod, &open).await.unwrap();
+    until("it is forgotten", || async { unplaced().await == 0 }).await;
 }

@@ -51,7 +51,19 @@ deletionGate:
   # Hold the deletion of a Karpenter NodeClaim while that would kill a pod. It needs no Karpenter.
   enabled: true
 
+steering:
+  # Label closed nodes, and give new pods that tolerate their taints an affinity that avoids them.
+  enabled: true
+  # Do the same for cordoned nodes, for pods with a toleration that names no key.
+  cordoned: false
+
 letFinish:
+  # Hold the eviction of a pod that is annotated lastcall.internal/let-finish from a draining node.
+  enabled: false
+  # Do the same for every pod whose restartPolicy is Never or OnFailure.
+  jobs: false
+  # Narrows `jobs` to some namespaces, with matchLabels and matchExpressions. Empty means all.
+  namespaceSelector: {}
   # For how long after its start a job is waited for, unless its annotation says otherwise.
   limit: 1h
 

@@ -8,3 +8,5 @@ pub const EVENT_NODE_ANNOTATION: &str = "lastcall.internal/node";
 pub const EVENT_CLEARANCE_ANNOTATION: &str = "lastcall.internal/clearance";
 /// The event annotation that is `true` when audit mode only recorded the decision.
 pub const EVENT_ADVISORY_ANNOTATION: &str = "lastcall.internal/advisory";
+/// The event annotation that says until when an eviction is held, in RFC 3339.
+pub const EVENT_UNTIL_ANNOTATION: &str = "lastcall.internal/until";

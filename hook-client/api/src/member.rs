@@ -31,15 +31,32 @@ pub struct MemberInfo {
     pub certificate_error: Option<String>,
     /// Up to 20 nodes whose taint has outlived `maxTaintAge`.
     pub stuck_nodes: Vec<String>,
+    /// Up to 20 pods that it denied a node and that still have none, the longest waiting first.
+    pub unplaced_pods: Vec<UnplacedPod>,
     pub gates: Gates,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct UnplacedPod {
+    pub namespace: String,
+    pub name: String,
+    pub denied_node: String,
+    /// Since its first denial.
+    pub seconds: u64,
 }
 
 /// How a member's gates are set. All are off for a release that has none of them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
+#[expect(clippy::struct_excessive_bools, reason = "independent switches")]
 pub struct Gates {
     pub autoscaler_looks_again: bool,
     pub deletion: bool,
+    pub steering: bool,
+    pub let_finish: bool,
+    pub let_finish_jobs: bool,
+    pub let_finish_limit_seconds: u64,
 }
 
 impl MemberInfo {

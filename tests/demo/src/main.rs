@@ -1,5 +1,7 @@
 //! Plays each race on the local cluster, first without lastcall and then with it.
 
+mod drains;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
@@ -29,7 +31,8 @@ async fn main() -> Result<()> {
     }
     println!("Starting a real etcd, kube-apiserver and kube-scheduler on loopback.");
     // The script terminates right after its taint, as Cluster Autoscaler did before 1.26.
-    let values = json!({"taintGate": {"autoscalerLooksAgain": false}});
+    let values =
+        json!({"taintGate": {"autoscalerLooksAgain": false}, "letFinish": {"enabled": true}});
     let cluster = Cluster::builder().values(values).unguarded().start().await;
     println!("Kubernetes 1.{} is up. The autoscaler is a script.", cluster.minor_version());
 
@@ -88,6 +91,11 @@ async fn play_all(cluster: &Cluster, guarded: bool) -> Vec<(&'static str, usize)
     println!("  {pods} pods bound, {terminated} nodes terminated, {refused} taints refused");
     println!("  => pods lost: {}", run.lost.len());
     losses.push((UNAWARE_SCRIPT, run.lost.len()));
+
+    println!("\nA job on a draining node");
+    losses.push(("job on a draining node", drains::a_job_on_a_draining_node(cluster).await));
+    println!("\nA pod that tolerates every taint");
+    losses.push(("tolerating pod", drains::a_pod_that_tolerates_everything(cluster).await));
     losses
 }
 

@@ -91,6 +91,14 @@ async fn with_cert_manager_replicas_wait_for_its_secret_and_leave_the_bundle_to_
     let get = ["-n", RELEASE, "get", "certificates.cert-manager.io", RELEASE, "-o", "json"];
     let spec = cluster.kubectl(&get).await.json()["spec"].take();
     assert_eq!(spec["secretName"], SECRET);
+    let steering = cluster
+        .kubectl(&["get", "mutatingwebhookconfiguration", RELEASE, "-o", "json"])
+        .await
+        .json();
+    assert_eq!(
+        steering["metadata"]["annotations"]["cert-manager.io/inject-ca-from"],
+        "lastcall/lastcall"
+    );
     let (ca, names) = (Ca::new(), from_json::<Vec<String>>(spec["dnsNames"].clone()));
     create_secret(&cluster, &ca.issue_for(names.clone(), 80)).await;
     cluster.wait_until_ready().await;
@@ -116,7 +124,9 @@ async fn with_client_auth_only_the_api_server_reaches_the_admission_routes() {
 
     until_guarded(&cluster).await;
     let https = cluster.https().await;
-    for route in ["/admit/placement", "/admit/node"] {
+    for route in
+        ["/admit/placement", "/admit/node", "/admit/nodeclaim", "/admit/eviction", "/steer/pod"]
+    {
         let response = https.post(route, None, "{}").await;
         assert!(matches!(response.status.as_u16(), 401 | 403), "{response:?}");
         assert!(response.body.contains("client certificate"), "{response:?}");

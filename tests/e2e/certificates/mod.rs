@@ -6,10 +6,12 @@ mod self_managed;
 use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
-use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+};
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
 use lastcall_tests::{
     CLUSTER_AUTOSCALER_TAINT, Cluster, Endpoint, RELEASE, Replica, from_json, until,
 };
@@ -76,21 +78,36 @@ async fn change_secret(cluster: &Cluster, data: Value) {
     cluster.release_api::<Secret>().patch(SECRET, &PatchParams::default(), &patch).await.unwrap();
 }
 
+/// The validating configuration and the mutating one, each with its webhooks.
+async fn configurations(client: kube::Client) -> Vec<(Api<DynamicObject>, Vec<Value>)> {
+    let mut found = Vec::new();
+    for kind in [
+        ApiResource::erase::<ValidatingWebhookConfiguration>(&()),
+        ApiResource::erase::<MutatingWebhookConfiguration>(&()),
+    ] {
+        let api = Api::<DynamicObject>::all_with(client.clone(), &kind);
+        let webhooks = from_json(api.get(RELEASE).await.unwrap().data["webhooks"].take());
+        found.push((api, webhooks));
+    }
+    found
+}
+
 /// Each webhook's CA bundle.
 async fn bundles(client: kube::Client) -> Vec<ByteString> {
-    let configuration = Api::<ValidatingWebhookConfiguration>::all(client).get(RELEASE).await;
-    let webhooks = configuration.unwrap().webhooks.unwrap().into_iter();
-    webhooks.map(|webhook| webhook.client_config.ca_bundle.unwrap_or_default()).collect()
+    let webhooks = configurations(client).await.into_iter().flat_map(|(_, webhooks)| webhooks);
+    let bundle = |mut webhook: Value| {
+        from_json::<Option<ByteString>>(webhook["clientConfig"]["caBundle"].take())
+    };
+    webhooks.map(|webhook| bundle(webhook).unwrap_or_default()).collect()
 }
 
 async fn set_bundles(cluster: &Cluster, bundle: Option<&ByteString>) {
-    let api = Api::<ValidatingWebhookConfiguration>::all(cluster.client());
-    let webhooks = api.get(RELEASE).await.unwrap().webhooks.unwrap().into_iter();
-    let webhooks: Vec<_> = webhooks
-        .map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": bundle}}))
-        .collect();
-    let patch = Patch::Strategic(json!({"webhooks": webhooks}));
-    api.patch(RELEASE, &PatchParams::default(), &patch).await.unwrap();
+    for (api, webhooks) in configurations(cluster.client()).await {
+        let set = |webhook: &Value| json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}});
+        let patch =
+            Patch::Strategic(json!({"webhooks": webhooks.iter().map(set).collect::<Vec<_>>()}));
+        api.patch(RELEASE, &PatchParams::default(), &patch).await.unwrap();
+    }
 }
 
 /// What a replica presents in a new handshake with a client that trusts this bundle.

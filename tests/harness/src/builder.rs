@@ -58,6 +58,17 @@ impl Cluster {
         Self::builder().values(json!({"mode": "audit"})).share("shared-audit", &SHARED).await
     }
 
+    /// Like [`Cluster::shared`], with `letFinish` for annotated pods, and for every job in the
+    /// namespaces labelled `jobs=finish`. Nodes labelled `audited` are in audit mode.
+    pub async fn shared_letting_jobs_finish() -> Self {
+        static SHARED: Shared = OnceCell::const_new();
+        let selector =
+            json!({"matchExpressions": [{"key": "jobs", "operator": "In", "values": ["finish"]}]});
+        let let_finish = json!({"enabled": true, "jobs": true, "namespaceSelector": selector});
+        let values = json!({"letFinish": let_finish, "enforceOn": "!audited"});
+        Self::builder().values(values).share("shared-let-finish", &SHARED).await
+    }
+
     /// Like [`Cluster::shared`], without lastcall.
     pub async fn shared_unguarded() -> Self {
         static SHARED: Shared = Shared::new();

@@ -13,6 +13,7 @@ pub mod peers;
 pub mod placement;
 pub mod pod;
 pub mod schedule;
+pub mod steering;
 pub mod taint_gate;
 mod taints;
 pub mod text;

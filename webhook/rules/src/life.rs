@@ -409,7 +409,10 @@ impl Life {
     }
 
     fn end_if_due(&mut self, around: &Surroundings<'_>) -> Next {
-        if around.age >= self.terms.ttl {
+        // A gate's clearance stands for its taint, so it must not keep the node closed for longer.
+        let outlasts_taint = self.terms.question.gate.is_some()
+            && around.member.nodes.is_stuck(&self.terms.node, around.now);
+        if around.age >= self.terms.ttl || outlasts_taint {
             (Phase::Writing(None), Action::WriteEnd)
         } else if self.looks_moot(around) && self.is_my_turn_to_end(around) {
             (Phase::ConfirmingMoot(around.age), Action::ReadNode)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::ledger::{Entry, Ledger};
 use crate::verdict::{Ack, InFlight, Quorum, Shortfall, latest_acks};
-use crate::{Checks, Moment, Nodes, TaintKeys, Warmth, WorkloadRule};
+use crate::{Checks, Moment, Nodes, Taint, TaintKeys, Warmth, WorkloadRule};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Settings {
@@ -138,6 +138,11 @@ impl Member {
     /// The strictest clearance that closes the node.
     pub fn closure(&self, node: &str) -> Option<&Closure> {
         self.closures.get(node)?.values().max_by_key(|closure| closure.full)
+    }
+
+    /// The nodes that a taint no longer closes, and that no clearance closes either.
+    pub fn stuck(&self, now: Moment) -> impl Iterator<Item = (&str, &Taint)> {
+        self.nodes.stuck(now).filter(|(name, _)| self.closure(name).is_none())
     }
 
     pub fn closed_node_count(&self, now: Moment) -> usize {

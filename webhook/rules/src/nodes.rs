@@ -15,10 +15,12 @@ pub struct Node {
     pub provider_id: Box<str>,
     /// Only the closing ones.
     pub taints: Box<[Taint]>,
+    /// The value that steering gave it.
+    pub closed_label: Option<Box<str>>,
     pub cordoned: bool,
     pub ready: bool,
     pub deleting: bool,
-    /// Annotated to keep the taint gate out of its way.
+    /// Annotated to keep the gates from holding its removal.
     pub ungated: bool,
     /// False in audit mode, and outside `enforceOn`.
     pub enforced: bool,
@@ -41,6 +43,8 @@ pub struct KnownNode {
     pub node: Node,
     /// When each of `node.taints` was first seen.
     tainted_since: Box<[Moment]>,
+    /// Until then its taints close it whatever their age, as it waits for a job.
+    kept_closed: Moment,
     listed: bool,
 }
 
@@ -82,7 +86,8 @@ impl Nodes {
     /// Stores the node. Returns the one that had this name before, if that was another node.
     pub fn apply(&mut self, name: &str, node: Node, now: Moment) -> Option<Node> {
         let tainted_since = node.taints.iter().map(|t| self.since(name, &node, t, now)).collect();
-        let known = KnownNode { node, tainted_since, listed: true };
+        let kept_closed = self.kept_closed(name, &node);
+        let known = KnownNode { node, tainted_since, kept_closed, listed: true };
         let Some(slot) = self.by_name.get_mut(name) else {
             self.by_name.insert(name.into(), known);
             return None;
@@ -106,18 +111,46 @@ impl Nodes {
         gone.map(|(name, known)| (name, known.node)).collect()
     }
 
-    /// The taint that closes `node`, which may be a newer reading than the stored one.
+    /// The taint that closes `node`, which may be a newer reading than the stored one. The maximum
+    /// age is for forgotten taints, so it does not apply to a node that is being deleted.
     pub fn closing_taint<'a>(&self, name: &str, node: &'a Node, now: Moment) -> Option<&'a Taint> {
         let age = |taint: &Taint| now.saturating_sub(self.since(name, node, taint, now));
-        node.taints.iter().find(|taint| age(taint) <= self.max_taint_age)
+        node.taints.iter().find(|taint| {
+            age(taint) <= self.max_taint_age || node.deleting || now < self.kept_closed(name, node)
+        })
+    }
+
+    /// The nodes that are closed now and whose taints will be too old by then.
+    pub fn reopening_within(&self, lead: Duration, now: Moment) -> Vec<String> {
+        let reopens = |(name, node): &(&str, &Node)| {
+            self.closing_taint(name, node, now).is_some()
+                && self.closing_taint(name, node, now + lead).is_none()
+        };
+        self.iter().filter(reopens).map(|(name, _)| name.to_owned()).collect()
+    }
+
+    pub fn keep_closed(&mut self, name: &str, until: Moment) {
+        if let Some(known) = self.by_name.get_mut(name) {
+            known.kept_closed = until;
+        }
+    }
+
+    pub fn is_stuck(&self, name: &str, now: Moment) -> bool {
+        self.get(name).is_some_and(|node| {
+            !node.taints.is_empty() && self.closing_taint(name, node, now).is_none()
+        })
     }
 
     /// The nodes that only a taint past its maximum age would close, with that taint.
     pub fn stuck(&self, now: Moment) -> impl Iterator<Item = (&str, &Taint)> {
         self.iter().filter_map(move |(name, node)| {
-            let taint = node.taints.first().filter(|_| !node.deleting)?;
-            self.closing_taint(name, node, now).is_none().then_some((name, taint))
+            Some((name, node.taints.first().filter(|_| self.is_stuck(name, now))?))
         })
+    }
+
+    fn kept_closed(&self, name: &str, node: &Node) -> Moment {
+        let known = self.by_name.get(name).filter(|known| known.node.uid == node.uid);
+        known.map_or(Moment::ZERO, |known| known.kept_closed)
     }
 
     pub(crate) fn since(&self, name: &str, node: &Node, taint: &Taint, now: Moment) -> Moment {

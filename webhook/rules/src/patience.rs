@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 
-use crate::Pod;
+use crate::{Node, Pod, TaintKeys, WorkloadRule};
 
 pub const LET_FINISH_ANNOTATION: &str = "lastcall.internal/let-finish";
 /// No annotation holds a node for longer.
@@ -64,4 +64,25 @@ pub fn waits_until(
     let mut starts = [pod.status.start_time, pod.arrived_at()].into_iter().flatten();
     let until = starts.find(|start| *start <= latest_start)?.checked_add(limit).ok()?;
     (now < until).then_some(until)
+}
+
+/// The eviction gate's settings.
+#[derive(Clone, Copy, Debug)]
+pub struct LetFinishPolicy {
+    /// Whether pods that run to completion are waited for without the annotation.
+    pub jobs: bool,
+    pub limit: Duration,
+}
+
+impl LetFinishPolicy {
+    /// Until when this pod's eviction from a draining node is held.
+    pub fn holds_until(self, pod: &Pod, rule: WorkloadRule, now: Timestamp) -> Option<Timestamp> {
+        waits_until(pod, self.jobs && pod.runs_to_completion(), self.limit, now)
+            .filter(|_| pod.status.phase == "Running" && rule.is_workload(pod, now))
+    }
+}
+
+/// Whether the node is being emptied by choice, and will last for as long as that takes.
+pub fn may_wait_for_jobs(node: &Node, keys: &TaintKeys) -> bool {
+    node.ready && !node.looks_open() && !node.is_going_anyway(keys) && !node.ungated
 }

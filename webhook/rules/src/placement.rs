@@ -1,8 +1,10 @@
 //! The placement gate's decision.
 
+use jiff::Timestamp;
+
 use crate::ledger::EntryKind;
 use crate::pod::Marks;
-use crate::{Closure, Member, Node, Now, Pod, PodId};
+use crate::{Closure, Member, Node, Now, Pod, PodId, WorkloadRule};
 
 /// A request to put a pod on a node.
 #[derive(Clone, Debug)]
@@ -35,6 +37,32 @@ pub struct Evidence {
     pub node: Option<Read<Node>>,
     pub pod: Option<Read<Pod>>,
     pub creator: Option<Read<Pod>>,
+    pub neighbours: Option<Read<Neighbours>>,
+}
+
+/// What the pods on the node mean for a pod that is being created there.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Neighbours {
+    pub any_workload: bool,
+    /// The workload pod that its label names as its companion is there.
+    pub parent: bool,
+}
+
+impl Neighbours {
+    pub fn count(
+        &mut self,
+        placement: &Placement,
+        neighbour: &Pod,
+        rule: WorkloadRule,
+        now: Timestamp,
+    ) {
+        let Route::Create { pod, .. } = &placement.route else { return };
+        if rule.is_workload(neighbour, now) {
+            self.any_workload = true;
+            self.parent |= neighbour.metadata.namespace == *placement.pod.namespace
+                && pod.metadata.labels.companion_of.as_deref() == Some(&neighbour.metadata.uid);
+        }
+    }
 }
 
 /// The read to make before asking again.
@@ -43,6 +71,7 @@ pub enum Need {
     Node,
     Pod,
     Creator(PodId),
+    Neighbours,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -180,22 +209,56 @@ impl Member {
                 }
                 Read::Found(_) => return Ok(Ruling::Allow(Allowed::NotWorkload)),
             },
-            Route::Create { creator: Some(creator), .. } if closure.is_none_or(|c| !c.full) => {
-                match evidence.creator.as_ref().ok_or_else(|| Need::Creator(creator.clone()))? {
-                    Read::Found(pod)
-                        if creator.is(pod)
-                            && pod.spec.node_name == *placement.node
-                            && is_workload(pod) =>
-                    {
-                        return Ok(Ruling::Allow(Allowed::Companion));
-                    }
-                    Read::Failed => Objection::PodUnreadable,
-                    _ => Objection::Workload,
+            Route::Create { pod, creator } if closure.is_none_or(|c| !c.full) => {
+                match self.objection_to_companion(
+                    placement,
+                    pod,
+                    creator.as_ref(),
+                    evidence,
+                    now,
+                )? {
+                    Some(objection) => objection,
+                    None => return Ok(Ruling::Allow(Allowed::Companion)),
                 }
             }
             Route::Create { .. } => Objection::Workload,
         };
         Ok(Ruling::Deny(Denial::Closed(closed_by, objection)))
+    }
+
+    /// A companion is a pod that workload on the node depends on: one that such a pod creates,
+    /// itself or through a Job, or that the node's own daemon creates while any workload remains.
+    fn objection_to_companion(
+        &self,
+        placement: &Placement,
+        pod: &Pod,
+        creator: Option<&PodId>,
+        evidence: &Evidence,
+        now: Now,
+    ) -> Result<Option<Objection>, Need> {
+        let mut is_from_daemon = false;
+        if let Some(id) = creator {
+            match evidence.creator.as_ref().ok_or_else(|| Need::Creator(id.clone()))? {
+                Read::Found(creator)
+                    if id.is(creator) && creator.spec.node_name == *placement.node =>
+                {
+                    if self.settings.workload.is_workload(creator, now.wall) {
+                        return Ok(None);
+                    }
+                    is_from_daemon = creator.is_part_of_its_node();
+                }
+                Read::Failed => return Ok(Some(Objection::PodUnreadable)),
+                _ => {}
+            }
+        }
+        if !is_from_daemon && pod.metadata.labels.companion_of.is_none() {
+            return Ok(Some(Objection::Workload));
+        }
+        Ok(match evidence.neighbours.as_ref().ok_or(Need::Neighbours)? {
+            Read::Found(found) if found.parent || (is_from_daemon && found.any_workload) => None,
+            Read::Failed => Some(Objection::PodUnreadable),
+            _ => Some(Objection::Workload),
+        })
     }
 
     fn entry_kind(&self, route: &Route) -> EntryKind {

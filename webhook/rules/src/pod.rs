@@ -24,7 +24,15 @@ pub struct PodMeta {
     #[serde(deserialize_with = "far_future_if_unreadable")]
     pub deletion_timestamp: Option<Timestamp>,
     pub annotations: Marks,
+    pub labels: Labels,
     pub owner_references: Vec<Owner>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Labels {
+    #[serde(rename = "lastcall.internal/companion-of")]
+    pub companion_of: Option<Box<str>>,
 }
 
 /// Which pod is meant. A placement may leave the UID out.
@@ -169,6 +177,14 @@ impl Pod {
 
     pub fn is_finished(&self) -> bool {
         matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    /// A mirror pod or a daemon.
+    pub fn is_part_of_its_node(&self) -> bool {
+        let marks = self.metadata.annotations;
+        marks.mirror.is_some()
+            || marks.daemon == Some(Flag::True)
+            || self.controller().is_some_and(|owner| owner.kind == "DaemonSet")
     }
 
     pub fn runs_to_completion(&self) -> bool {

@@ -25,12 +25,12 @@ impl Default for WorkloadRule {
 impl WorkloadRule {
     pub fn is_workload(self, pod: &Pod, now: Timestamp) -> bool {
         let marks = pod.metadata.annotations;
-        let part_of_the_node = marks.mirror.is_some()
-            || marks.daemon == Some(Flag::True)
-            || pod.controller().is_some_and(|owner| owner.kind == "DaemonSet");
         let expendable = marks.expendable == Some(Flag::True)
             || pod.spec.priority.is_some_and(|priority| priority < self.priority_cutoff);
-        !(pod.is_finished() || part_of_the_node || expendable || is_stuck_terminating(pod, now))
+        !(pod.is_finished()
+            || pod.is_part_of_its_node()
+            || expendable
+            || is_stuck_terminating(pod, now))
     }
 
     /// Equal for two members only if they judge every pod alike. Raise the number in it with any

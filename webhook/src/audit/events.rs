@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use lastcall_api::{
     EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_LABEL, EVENT_NODE_ANNOTATION,
+    EVENT_UNTIL_ANNOTATION,
 };
 use lastcall_rules::Moment;
 use lastcall_rules::text::is_object_name;
@@ -240,7 +241,9 @@ fn object(instance: Option<&str>, event: &Event, name: &str, occurrences: &Occur
             Some(node),
         ),
     };
+    let until = event.until.map(|until| format!("{until:.0}"));
     let annotations = [
+        (EVENT_UNTIL_ANNOTATION, until.as_deref()),
         (EVENT_NODE_ANNOTATION, Some(event.node.as_str())),
         (EVENT_CLEARANCE_ANNOTATION, occurrences.clearance.as_deref()),
         (EVENT_ADVISORY_ANNOTATION, event.advisory.then_some("true")),

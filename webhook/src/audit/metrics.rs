@@ -28,6 +28,8 @@ pub enum Decision {
     /// Told to try again, which costs the caller nothing.
     Held,
     WouldDeny,
+    Changed,
+    WouldChange,
     Unavailable,
 }
 

@@ -66,7 +66,7 @@ impl Admission<'_> {
             };
         }
         match (decision, message) {
-            (_, "") => log!(debug, "allowed"),
+            (_, "") => log!(debug, decision.label()),
             // The lost Lease is logged once, and a hold has its event. A line for each try would
             // bury those.
             (Decision::Unavailable | Decision::Held, _) => log!(debug, safe(message)),

@@ -20,6 +20,9 @@ pub enum EventReason {
     ScaleDownCleared,
     ScaleDownUnverified,
     DeletionHeld,
+    EvictionHeld,
+    AnnotationNotUnderstood,
+    PodSteered,
     StuckTaint,
     PodLost,
 }
@@ -27,7 +30,10 @@ pub enum EventReason {
 impl EventReason {
     /// lastcall doing its job, as opposed to something that needs looking into.
     pub fn is_normal(self) -> bool {
-        matches!(self, Self::ScaleDownCleared | Self::DeletionHeld)
+        matches!(
+            self,
+            Self::ScaleDownCleared | Self::DeletionHeld | Self::EvictionHeld | Self::PodSteered
+        )
     }
 }
 
@@ -45,16 +51,18 @@ pub struct Event {
     pub node: String,
     pub message: String,
     pub advisory: bool,
+    pub until: Option<Timestamp>,
 }
 
 impl Event {
     pub fn new(reason: EventReason, about: About, node: &str, message: &str) -> Self {
         let (node, message) = (plain(node, 253), plain(message, MAX_MESSAGE_BYTES));
-        Self { reason, about, node, message, advisory: false }
+        Self { reason, about, node, message, advisory: false, until: None }
     }
 
     fn is_rejection(&self) -> bool {
-        self.reason == EventReason::BindingRejected
+        use EventReason::{AnnotationNotUnderstood, BindingRejected, EvictionHeld, PodSteered};
+        matches!(self.reason, BindingRejected | EvictionHeld | AnnotationNotUnderstood | PodSteered)
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod api;
 mod batch;
 pub mod canary;
+pub mod jobs;
 mod member;
 pub mod membership;
 pub mod nodes;

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1;
 use kube::api::ListParams;
 use kube::core::{Selector, SelectorExt};
 use lastcall_rules::pod::Flag;
+use lastcall_rules::steering::CLOSED_LABEL;
 use lastcall_rules::{Node, Taint, TaintKeys};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -80,6 +81,10 @@ struct Spec {
 }
 
 impl NodeObject {
+    pub fn has_labels(&self) -> bool {
+        !self.metadata.labels.is_empty()
+    }
+
     pub fn into_named(self, scope: &NodeScope) -> (String, Node) {
         let Self { metadata, spec, status } = self;
         let node = Node {
@@ -87,6 +92,7 @@ impl NodeObject {
             resource_version: metadata.resource_version,
             provider_id: spec.provider_id,
             taints: spec.taints.into_iter().filter(|t| scope.taints.kind_of(t).is_some()).collect(),
+            closed_label: metadata.labels.get(CLOSED_LABEL).map(|value| value.as_str().into()),
             cordoned: spec.unschedulable,
             ready: status.conditions.iter().any(|c| &*c.kind == "Ready" && &*c.status == "True"),
             deleting: metadata.deletion_timestamp.is_some(),

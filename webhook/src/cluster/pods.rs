@@ -105,7 +105,7 @@ impl PodLister {
             if lock(&self.cache_answered).is_none() {
                 sleep(SCAN_HEAD_START).await;
             }
-            let listed = self.list_from_cache(node, params.clone()).await;
+            let listed = Box::pin(self.list_from_cache(node, params.clone())).await;
             listed.inspect_err(|_| cache_failed.notify_one())
         };
         let scan = within(SCAN_DEADLINE, async {
@@ -123,7 +123,7 @@ impl PodLister {
                     Err(turn) => turn,
                 },
             };
-            self.scan(node, params.clone(), &*each).await
+            Box::pin(self.scan(node, params.clone(), &*each)).await
         });
         tokio::select! {
             folded = scan => {

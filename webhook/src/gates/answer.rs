@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
+use k8s_openapi::ByteString;
 use lastcall_rules::text::plain;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -28,6 +29,8 @@ pub trait Reason: Copy + Into<&'static str> + IntoEnumIterator + Send {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     Allow,
+    /// Allowed, with a patch.
+    Change,
     Deny,
     /// A conflict, which Cluster Autoscaler retries.
     AskAgain,
@@ -41,6 +44,8 @@ impl Effect {
     pub fn decision(self, enforced: bool) -> Decision {
         match self {
             Self::Allow => Decision::Allowed,
+            Self::Change if enforced => Decision::Changed,
+            Self::Change => Decision::WouldChange,
             Self::Deny if enforced => Decision::Denied,
             Self::AskAgain | Self::Hold if enforced => Decision::Held,
             Self::Deny | Self::AskAgain | Self::Hold => Decision::WouldDeny,
@@ -56,6 +61,10 @@ pub struct Answer<R> {
     pub enforced: bool,
     /// A denial's text, or else a warning. Empty when there is nothing to say.
     pub message: String,
+    /// Said beside the message, whatever the decision.
+    pub warning: Option<String>,
+    /// JSON patch operations.
+    pub patch: Vec<Value>,
 }
 
 #[derive(Serialize)]
@@ -66,17 +75,26 @@ struct Envelope<'a> {
     response: Body<'a>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Body<'a> {
     uid: &'a str,
     allowed: bool,
-    #[serde(flatten)]
-    explanation: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    status: Option<Value>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    audit_annotations: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    patch_type: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    patch: Option<ByteString>,
 }
 
 impl<R: Reason> From<R> for Answer<R> {
     fn from(reason: R) -> Self {
-        Self { reason, enforced: true, message: String::new() }
+        Self { reason, enforced: true, message: String::new(), warning: None, patch: Vec::new() }
     }
 }
 
@@ -89,39 +107,49 @@ impl<R: Reason> Answer<R> {
         Self { enforced: false, ..Self::new(reason, message) }
     }
 
+    pub fn patching(reason: R, patch: Vec<Value>) -> Self {
+        Self { patch, ..Self::from(reason) }
+    }
+
     pub fn decision(&self) -> Decision {
         self.reason.effect().decision(self.enforced)
     }
 
     pub fn into_response(self, uid: &str, node: &str) -> Result<Response, Refusal> {
-        let (decision, reason, message) = (self.decision(), self.reason.into(), self.message);
-        let (code, status) = match self.reason.effect() {
+        let decision = self.decision();
+        let Self { reason, message, warning, patch, .. } = self;
+        if decision == Decision::Unavailable {
+            return Err(Refusal::new(Cause::Unavailable, message));
+        }
+        let (code, status) = match reason.effect() {
             Effect::AskAgain => (409, "Conflict"),
             Effect::Hold => (429, "TooManyRequests"),
             _ => (403, "Forbidden"),
         };
         let allowed = !matches!(decision, Decision::Denied | Decision::Held);
-        let annotations =
-            || json!({"decision": decision.label(), "reason": reason, "node": plain(node, 253)});
-        let explanation = match decision {
-            Decision::Unavailable => return Err(Refusal::new(Cause::Unavailable, message)),
-            _ if !allowed => Some(json!({
-                "status": {"code": code, "reason": status, "message": message},
-                "auditAnnotations": annotations(),
-            })),
-            _ if message.is_empty() => None,
-            _ => Some(json!({
-                "warnings": [plain(&message, MAX_WARNING_BYTES)],
-                "auditAnnotations": annotations(),
-            })),
+        let explains = !message.is_empty();
+        let warnings = warning.iter().chain(Some(&message).filter(|_| allowed && explains));
+        let annotations = || {
+            let reason: &str = reason.into();
+            json!({"decision": decision.label(), "reason": reason, "node": plain(node, 253)})
         };
-        Ok(respond(Body { uid, allowed, explanation }))
+        let patch =
+            (!patch.is_empty()).then(|| ByteString(Value::from(patch).to_string().into_bytes()));
+        Ok(respond(Body {
+            uid,
+            allowed,
+            status: (!allowed).then(|| json!({"code": code, "reason": status, "message": message})),
+            warnings: warnings.map(|warning| plain(warning, MAX_WARNING_BYTES)).collect(),
+            audit_annotations: explains.then(annotations),
+            patch_type: patch.is_some().then_some("JSONPatch"),
+            patch,
+        }))
     }
 }
 
 /// For a review of nothing that the gate judges, such as a pod that names no node.
 pub fn pass(uid: &str) -> Response {
-    respond(Body { uid, allowed: true, explanation: None })
+    respond(Body { uid, allowed: true, ..Body::default() })
 }
 
 fn respond(response: Body<'_>) -> Response {

@@ -2,12 +2,14 @@
 
 mod answer;
 pub mod deletion;
+pub mod eviction;
 mod node_update;
 pub mod placement;
 mod review;
 #[cfg(test)]
 mod review_tests;
 mod route;
+pub mod steering;
 pub mod taint;
 
 use self::answer::{Answer, Reason};
@@ -19,6 +21,8 @@ pub trait Gate: Send + Sync + 'static {
     /// Its label in metrics and logs.
     const NAME: &'static str;
     const PATH: &'static str;
+    /// With this, a review whose object cannot be read passes, and is counted.
+    const UNREADABLE: Option<Self::Reason> = None;
     type Subject: Subject;
     type Reason: Reason;
 

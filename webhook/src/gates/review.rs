@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use lastcall_rules::PodId;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::cluster::nodes::NodeScope;
 use crate::http::{Cause, Refusal};
@@ -38,6 +38,24 @@ pub trait Subject: Sized + Send + Sync {
 
     fn pod(&self) -> Option<&PodId> {
         None
+    }
+
+    /// For an object that asks for a dry run by itself.
+    fn is_dry_run(&self) -> bool {
+        false
+    }
+}
+
+/// A review's envelope alone.
+impl Subject for () {
+    type Object = IgnoredAny;
+
+    fn of(_: &mut Request<'_, IgnoredAny>, _: &NodeScope) -> Result<Option<Self>, Refusal> {
+        Ok(None)
+    }
+
+    fn node(&self) -> &'static str {
+        ""
     }
 }
 
@@ -107,7 +125,8 @@ pub fn decode<S: Subject>(body: &[u8], scope: &NodeScope) -> Result<Review<Optio
     if request.uid.is_empty() || request.uid.len() > MAX_UID_BYTES {
         return Err(malformed(format!("request.uid must have 1 to {MAX_UID_BYTES} bytes")));
     }
-    let (subject, dry_run) = (S::of(&mut request, scope)?, request.is_dry_run());
+    let subject = S::of(&mut request, scope)?;
+    let dry_run = request.is_dry_run() || subject.as_ref().is_some_and(S::is_dry_run);
     let mut user = request.user_info.username;
     user.truncate(user.floor_char_boundary(MAX_USER_BYTES));
     user.shrink_to_fit();

@@ -12,7 +12,7 @@ use strum::IntoEnumIterator;
 use super::answer::{self, Reason};
 use super::review::{self, MAX_REVIEW_BYTES, Review};
 use super::{Gate, Subject};
-use crate::audit::metrics::GateMetrics;
+use crate::audit::metrics::{Decision, GateMetrics};
 use crate::audit::{Admission, Audit};
 use crate::cluster::nodes::NodeScope;
 use crate::http::{BodyBudget, Cause, Refusal, Stranger};
@@ -66,6 +66,11 @@ async fn admit<G: Gate>(
     let body = route.bodies.read(request.into_body(), MAX_REVIEW_BYTES).await?;
     let started = Instant::now();
     let review = review::decode::<G::Subject>(&body, &route.scope);
+    if let (Err(_), Some(reason)) = (&review, G::UNREADABLE) {
+        let uid = review::decode::<()>(&body, &route.scope)?.uid;
+        route.metrics.count(Decision::Allowed, reason.into(), started.elapsed());
+        return Ok(answer::pass(&uid));
+    }
     // A decision may wait for the API server, and must not hold the body meanwhile.
     drop(body);
     let Review { uid, user, dry_run, subject } = review?;

@@ -1,6 +1,6 @@
 //! The gauges. They are read at each scrape, so that none can be left at a stale value.
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::Health;
 use crate::audit::metrics::Reading;
@@ -30,13 +30,20 @@ pub fn read(health: &Health) -> Vec<Reading> {
             (
                 "stuck_taints",
                 "Nodes with a taint past its maximum age",
-                count(member.nodes.stuck(now).count()),
+                count(member.stuck(now).count()),
             ),
         ]
     });
     let streaks = &health.audit.streaks;
     let members = health.roster.watched().len();
+    let unplaced = health.unplaced.longest(health.member.moment());
+    let longest_wait = Duration::from_secs(unplaced.first().map_or(0, |pod| pod.seconds));
     gauges.extend([
+        (
+            "unplaced_pods",
+            "Pods that were denied a node and still have none",
+            count(health.unplaced.count()),
+        ),
         ("members", "Members that hold a Lease", count(members)),
         (
             "pending_clearances",
@@ -50,8 +57,8 @@ pub fn read(health: &Health) -> Vec<Reading> {
         ),
         (
             "longest_denial_seconds",
-            "Longest that one pod has been denied",
-            streaks.longest_denial().as_secs_f64(),
+            "Longest that one pod has been denied, or has had no node since",
+            streaks.longest_denial().max(longest_wait).as_secs_f64(),
         ),
         (
             "certificate_rejected",

@@ -17,6 +17,7 @@ use crate::cluster::canary::Canary;
 use crate::cluster::membership::Membership;
 use crate::cluster::peers::Roster;
 use crate::http::Shutdown;
+use crate::reports::unplaced::Unplaced;
 
 const STUCK_NODES_NAMED: usize = 20;
 
@@ -28,6 +29,7 @@ pub struct Health {
     pub canary: Arc<Canary>,
     pub clearances: Arc<Clearances>,
     pub audit: Arc<Audit>,
+    pub unplaced: Arc<Unplaced>,
     pub certificates: Certificates,
     pub shutdown: Shutdown,
     pub audit_mode: bool,
@@ -39,7 +41,7 @@ impl Health {
         let millis =
             |d: Duration| u64::try_from(d.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
         let (warm, stuck_nodes) = self.member.with(|member, now| {
-            let stuck = member.nodes.stuck(now.moment).take(STUCK_NODES_NAMED);
+            let stuck = member.stuck(now.moment).take(STUCK_NODES_NAMED);
             (member.warmth.is_warm(now.moment), stuck.map(|(name, _)| name.to_owned()).collect())
         });
         let settings = &self.member.settings;
@@ -58,6 +60,7 @@ impl Health {
             certificate: self.certificates.serving_pem(),
             certificate_error: self.certificates.problem(),
             stuck_nodes,
+            unplaced_pods: self.unplaced.longest(self.member.moment()),
             gates: self.gates.clone(),
         }
     }

@@ -1,4 +1,5 @@
-//! Trouble that no request brings up: pods that were lost, and taints that were forgotten.
+//! Trouble that no request brings up: lost pods, stranded pods, and forgotten taints.
 
 pub mod lost;
 pub mod stuck;
+pub mod unplaced;

@@ -82,6 +82,21 @@ pub struct Flags {
     /// The deletion gate's webhook is registered, so the taint gate may leave pods to it
     #[arg(long, env = "LASTCALL_DELETION_GATE", default_value_t = false, action = ArgAction::Set)]
     pub deletion_gate: bool,
+    /// Steering's webhooks are registered
+    #[arg(long, env = "LASTCALL_STEERING", default_value_t = false, action = ArgAction::Set)]
+    pub steering: bool,
+    /// Steer pods that tolerate everything away from cordoned nodes too
+    #[arg(long, env = "LASTCALL_STEERING_CORDONED", default_value_t = false, action = ArgAction::Set)]
+    pub steering_cordoned: bool,
+    /// The eviction gate's webhook is registered
+    #[arg(long, env = "LASTCALL_LET_FINISH", default_value_t = false, action = ArgAction::Set)]
+    pub let_finish: bool,
+    /// Wait for every pod that runs to completion, and not only for annotated ones
+    #[arg(long, env = "LASTCALL_LET_FINISH_JOBS", default_value_t = false, action = ArgAction::Set)]
+    pub let_finish_jobs: bool,
+    /// A namespace label selector that narrows --let-finish-jobs
+    #[arg(long, env = "LASTCALL_LET_FINISH_NAMESPACES", default_value = "", value_parser = selector::parse)]
+    pub let_finish_namespaces: Selector,
     /// For how long after its start a job is waited for, unless its annotation says otherwise
     #[arg(long, env = "LASTCALL_LET_FINISH_LIMIT", default_value = "1h", value_parser = job_duration)]
     pub let_finish_limit: Duration,
@@ -173,7 +188,14 @@ impl Flags {
     }
 
     pub fn gates(&self) -> Gates {
-        Gates { autoscaler_looks_again: self.autoscaler_looks_again, deletion: self.deletion_gate }
+        Gates {
+            autoscaler_looks_again: self.autoscaler_looks_again,
+            deletion: self.deletion_gate,
+            steering: self.steering,
+            let_finish: self.let_finish,
+            let_finish_jobs: self.let_finish && self.let_finish_jobs,
+            let_finish_limit_seconds: self.let_finish_limit.as_secs(),
+        }
     }
 
     pub fn retention(&self) -> Retention {

@@ -9,6 +9,8 @@ pub struct Lanes {
     pub upkeep: Lane,
     /// What a review needs to know.
     pub live_reads: Lane,
+    /// The same for evictions, which a large drain sends by the hundred.
+    pub evictions: Lane,
     /// The clearances that the gates ask for.
     pub gate_requests: Lane,
     /// Acks, looks and verdicts. It is narrow so that a burst of clearances queues here, and not
@@ -28,6 +30,7 @@ impl Lanes {
         Self {
             upkeep: lane(16, 15),
             live_reads: lane(16, 2),
+            evictions: lane(16, 3),
             gate_requests: lane(16, 10),
             clearances: lane(8, 10),
             auth: lane(8, 5),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use lastcall_certs::Certificates;
+use lastcall_rules::patience::LetFinishPolicy;
 use tokio::sync::Semaphore;
 
 use super::flags::{Flags, Mode};
@@ -13,6 +14,7 @@ use crate::clearance::{self, Clearances, Inspector, Requests, Workshop};
 use crate::cluster::SharedMember;
 use crate::cluster::api::Lane;
 use crate::cluster::canary::Canary;
+use crate::cluster::jobs::Jobs;
 use crate::cluster::membership::Membership;
 use crate::cluster::nodes::{self, NodeDirectory, NodeReader, NodeScope};
 use crate::cluster::peers::Roster;
@@ -20,13 +22,16 @@ use crate::cluster::pods::PodLister;
 use crate::cluster::watch::Watcher;
 use crate::gates::Gates;
 use crate::gates::deletion::{DeletionGate, Inspections};
+use crate::gates::eviction::EvictionGate;
 use crate::gates::placement::PlacementGate;
+use crate::gates::steering::{JobMarking, NodeLabelling, PodSteering};
 use crate::gates::taint::{self, TaintGate};
 use crate::health::Health;
 use crate::hooks::{self, Desk};
 use crate::http::{self, Shutdown};
 use crate::reports::lost::Losses;
-use crate::reports::stuck;
+use crate::reports::stuck::StuckTaints;
+use crate::reports::unplaced::Unplaced;
 use crate::supervisor::Supervisor;
 
 /// Only start-up sees this. No part is given the whole.
@@ -40,6 +45,7 @@ pub struct Wiring<'a> {
     requests: Arc<Requests>,
     roster: Arc<Roster>,
     canary: Arc<Canary>,
+    unplaced: Arc<Unplaced>,
     pub member: SharedMember,
     pub membership: Arc<Membership>,
     pub audit: Arc<Audit>,
@@ -74,6 +80,7 @@ impl<'a> Wiring<'a> {
                 namespace,
                 flags.pod_name.clone(),
             )),
+            unplaced: Arc::default(),
             audit: Arc::new(Audit::new()),
             shutdown: Shutdown::default(),
             supervisor,
@@ -86,10 +93,15 @@ impl<'a> Wiring<'a> {
 
     /// The routes of the HTTPS port.
     pub fn routes(&self) -> Router {
+        let (member, cordons) = (|| self.member.clone(), self.flags.steering_cordoned);
         let gates = Gates::new(Arc::clone(&self.scope), Arc::clone(&self.audit))
             .with(self.placement_gate())
             .with(self.taint_gate())
-            .with(self.deletion_gate());
+            .with(self.deletion_gate())
+            .with(self.eviction_gate())
+            .with(NodeLabelling { cordons })
+            .with(PodSteering { member: member(), audit: Arc::clone(&self.audit), cordons })
+            .with(JobMarking { member: member() });
         let callback = hooks::callback::routes(self.desk(), self.lanes.auth.clone());
         gates.routes().merge(callback).fallback(http::no_such_route)
     }
@@ -99,7 +111,9 @@ impl<'a> Wiring<'a> {
             member: self.member.clone(),
             lane: self.lanes.live_reads.clone(),
             nodes: self.live_nodes(),
+            pods: Arc::clone(&self.pods),
             audit: Arc::clone(&self.audit),
+            unplaced: Arc::clone(&self.unplaced),
         }
     }
 
@@ -133,6 +147,26 @@ impl<'a> Wiring<'a> {
         )
     }
 
+    fn eviction_gate(&self) -> EvictionGate {
+        let lane = self.lanes.evictions.clone();
+        EvictionGate {
+            member: self.member.clone(),
+            nodes: NodeReader { lane: lane.clone(), scope: Arc::clone(&self.scope) },
+            lane,
+            jobs: self.jobs(),
+            audit: Arc::clone(&self.audit),
+        }
+    }
+
+    fn jobs(&self) -> Jobs {
+        let policy = LetFinishPolicy {
+            jobs: self.flags.let_finish_jobs,
+            limit: self.flags.let_finish_limit,
+        };
+        let namespaces = self.flags.let_finish_namespaces.clone();
+        Jobs::new(policy, self.member.settings.workload, namespaces, self.lanes.evictions.clone())
+    }
+
     fn inspector(&self, lane: &Lane) -> Inspector {
         Inspector { member: self.member.clone(), lane: lane.clone(), pods: Arc::clone(&self.pods) }
     }
@@ -160,6 +194,7 @@ impl<'a> Wiring<'a> {
             canary: Arc::clone(&self.canary),
             clearances: Arc::clone(&self.clearances),
             audit: Arc::clone(&self.audit),
+            unplaced: Arc::clone(&self.unplaced),
             certificates,
             shutdown: self.shutdown.clone(),
             audit_mode: self.flags.mode == Mode::Audit,
@@ -219,6 +254,13 @@ impl<'a> Wiring<'a> {
         tasks.keep("certificates", certificates.run(self.client.clone()));
         tasks
             .keep("events", Arc::clone(audit).write_events(upkeep.clone(), flags.pod_name.clone()));
-        tasks.keep("stuck taints", stuck::report(member.clone(), Arc::clone(audit)));
+        tasks.keep("unplaced pods", Arc::clone(&self.unplaced).follow(upkeep.clone()));
+        let stuck = StuckTaints {
+            member: member.clone(),
+            pods: Arc::clone(&self.pods),
+            jobs: flags.let_finish.then(|| self.jobs()),
+            audit: Arc::clone(audit),
+        };
+        tasks.keep("stuck taints", stuck.report());
     }
 }

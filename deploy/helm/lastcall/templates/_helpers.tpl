@@ -29,7 +29,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- .Values.certificates.existingSecret | default (printf "%s-tls" (include "lastcall.fullname" .)) -}}
 {{- end }}
 
-{{/* "true" if lastcall itself writes the CA bundle to the webhook configuration. */}}
+{{/* "true" if lastcall itself writes the CA bundle to the webhook configurations. */}}
 {{- define "lastcall.injectsCaBundle" -}}
 {{- and (ne .Values.certificates.mode "certManager") (empty .Values.certificates.caBundle) -}}
 {{- end }}
@@ -46,6 +46,33 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* These repeat their defaults, because `helm upgrade --reuse-values` leaves out newer values. */}}
 {{- define "lastcall.deletionGate" -}}
 {{- dig "enabled" true (.Values.deletionGate | default dict) -}}
+{{- end }}
+
+{{- define "lastcall.steering" -}}
+{{- dig "enabled" true (.Values.steering | default dict) -}}
+{{- end }}
+
+{{- define "lastcall.letFinish" -}}
+{{- dig "enabled" false (.Values.letFinish | default dict) -}}
+{{- end }}
+
+{{/* letFinish.namespaceSelector, as kubectl takes a selector. */}}
+{{- define "lastcall.letFinishNamespaces" -}}
+{{- $selector := dig "namespaceSelector" dict (.Values.letFinish | default dict) -}}
+{{- $terms := list -}}
+{{- range $key, $value := $selector.matchLabels -}}
+{{- $terms = append $terms (printf "%s=%s" $key $value) -}}
+{{- end -}}
+{{- range $selector.matchExpressions -}}
+{{- if ne (has .operator (list "In" "NotIn")) (not (empty .values)) -}}
+{{- fail (printf "letFinish.namespaceSelector: the expression for %s needs values with In and NotIn, and none otherwise" .key) -}}
+{{- else if .values -}}
+{{- $terms = append $terms (printf "%s %s (%s)" .key (lower .operator) (join "," .values)) -}}
+{{- else -}}
+{{- $terms = append $terms (print (ternary "" "!" (eq .operator "Exists")) .key) -}}
+{{- end -}}
+{{- end -}}
+{{- join "," $terms -}}
 {{- end }}
 
 {{- define "lastcall.letFinishLimit" -}}

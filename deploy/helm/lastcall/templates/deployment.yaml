@@ -76,6 +76,16 @@ spec:
             - --taint-gate-window={{ $v.taintGate.window }}
             - --autoscaler-looks-again={{ include "lastcall.autoscalerLooksAgain" . }}
             - --deletion-gate={{ include "lastcall.deletionGate" . }}
+            {{- if eq (include "lastcall.steering" .) "true" }}
+            - --steering=true
+            - --steering-cordoned={{ dig "cordoned" false ($v.steering | default dict) }}
+            - --mutating-webhook-configuration={{ $name }}
+            {{- end }}
+            {{- if eq (include "lastcall.letFinish" .) "true" }}
+            - --let-finish=true
+            - --let-finish-jobs={{ dig "jobs" false $v.letFinish }}
+            - {{ printf "--let-finish-namespaces=%s" (include "lastcall.letFinishNamespaces" .) | quote }}
+            {{- end }}
             - --let-finish-limit={{ include "lastcall.letFinishLimit" . }}
             - --canary-namespace={{ $v.canaryNamespace }}
             - --history-max-age={{ $v.history.maxAge }}

@@ -20,9 +20,14 @@
 - apiGroups: [authorization.k8s.io]
   resources: [subjectaccessreviews]
   verbs: [create]
+{{- if and (eq (include "lastcall.letFinish" .) "true") (include "lastcall.letFinishNamespaces" .) }}
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+{{- end }}
 {{- if eq (include "lastcall.injectsCaBundle" .) "true" }}
 - apiGroups: [admissionregistration.k8s.io]
-  resources: [validatingwebhookconfigurations]
+  resources: [validatingwebhookconfigurations{{ if eq (include "lastcall.steering" .) "true" }}, mutatingwebhookconfigurations{{ end }}]
   resourceNames: [{{ include "lastcall.fullname" . }}]
   verbs: [get, list, watch, update]
 {{- end }}

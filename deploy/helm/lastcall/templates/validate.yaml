@@ -20,6 +20,10 @@
 {{- fail "letFinish.limit must be at most 7d" -}}
 {{- end -}}
 
+{{- if and (dig "jobs" false ($v.letFinish | default dict)) (ne (include "lastcall.letFinish" .) "true") -}}
+{{- fail "letFinish.jobs needs letFinish.enabled" -}}
+{{- end -}}
+
 {{- if has $v.canaryNamespace (concat $v.exemptNamespaces $v.criticalNamespaces) -}}
 {{- fail (printf "canaryNamespace is %s, which is also in exemptNamespaces or criticalNamespaces: name an ordinary namespace" $v.canaryNamespace) -}}
 {{- end -}}

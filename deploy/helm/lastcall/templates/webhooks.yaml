@@ -1,33 +1,9 @@
-{{- define "lastcall.webhook" -}}
-admissionReviewVersions: [v1]
-sideEffects: NoneOnDryRun
-timeoutSeconds: 3
-clientConfig:
-  service:
-    name: {{ include "lastcall.fullname" .root }}
-    namespace: {{ .root.Release.Namespace | quote }}
-    port: {{ int .root.Values.service.port }}
-    path: {{ .path }}
-  {{- with .root.Values.certificates.caBundle }}
-  caBundle: {{ b64enc . }}
-  {{- end }}
-{{- end }}
-
-{{- $name := include "lastcall.fullname" . -}}
 {{- $v := .Values -}}
 {{- $critical := append $v.criticalNamespaces .Release.Namespace | uniq -}}
 {{- $hasMatchConditions := semverCompare ">=1.28.0-0" .Capabilities.KubeVersion.Version -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-metadata:
-  name: {{ $name }}
-  labels: {{- include "lastcall.labels" . | nindent 4 }}
-  annotations:
-    # Without this, AKS rewrites the namespace selectors.
-    admissions.enforcer/disabled: "true"
-    {{- if eq $v.certificates.mode "certManager" }}
-    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
-    {{- end }}
+{{ include "lastcall.webhookMetadata" . }}
 webhooks:
   {{- /* All exist in every mode, so that turning strict on adds no webhook that lacks its CA bundle. */}}
   {{- range $isCritical := list false true }}
@@ -42,18 +18,10 @@ webhooks:
         operations: [CREATE]
         resources: {{ ternary "[pods]" "[pods/binding, bindings]" $isPod }}
         scope: Namespaced
-    namespaceSelector:
-      matchExpressions:
-        - key: lastcall.internal/ignore
-          operator: DoesNotExist
+    {{- include "lastcall.guardedNamespaces" $ | nindent 4 }}
         - key: kubernetes.io/metadata.name
           operator: {{ ternary "In" "NotIn" $isCritical }}
           values: {{ toJson $critical }}
-        {{- with $v.exemptNamespaces }}
-        - key: kubernetes.io/metadata.name
-          operator: NotIn
-          values: {{ toJson . }}
-        {{- end }}
     {{- if and $isPod $hasMatchConditions }}
     matchConditions:
       - name: names-a-node
@@ -106,4 +74,16 @@ webhooks:
         operations: [DELETE]
         resources: [nodeclaims]
         scope: Cluster
+  {{- end }}
+  {{- if eq (include "lastcall.letFinish" .) "true" }}
+  - name: eviction.lastcall.internal
+    {{- include "lastcall.webhook" (dict "root" . "path" "/admit/eviction") | nindent 4 }}
+    failurePolicy: Ignore
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods/eviction]
+        scope: Namespaced
+    {{- include "lastcall.guardedNamespaces" . | nindent 4 }}
   {{- end }}

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use lastcall_client::{NodeClearanceSpec, Outcome, Verdict};
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::{Terminations, unfinished_pods_on};
@@ -97,11 +98,19 @@ struct Stage {
 
 impl Stage {
     async fn late(&mut self) -> Pod {
+        // Steering would keep a newer pod away, and leave the placement gate nothing to show.
+        let pod = self.new_pod().tolerating_everything();
+        let pod = pod.with(json!({"spec": {"nodeSelector": {"volume": "ready"}}})).schedule().await;
+        self.say(
+            "user",
+            format!("creates {}, which tolerates every taint and cannot run yet", pod.name()),
+        );
         self.look("looks").await;
         self.taint().await;
         self.ask().await;
-        let pod = self.new_pod().tolerating_everything().schedule().await;
-        self.say("user", format!("creates {}, which tolerates every taint", pod.name()));
+        let ready = json!({"metadata": {"labels": {"volume": "ready"}}});
+        self.cluster.patch_node(&self.node, ready).await.expect("label the node");
+        self.say("scheduler", "finds that the pod fits the node now".into());
 
         let attempt = || binding_attempt(&self.cluster, &pod);
         self.denial = eventually("the scheduler has tried to bind the pod", attempt).await.err();
@@ -111,7 +120,7 @@ impl Stage {
         }
         self.finish().await;
         if self.denial.is_some() {
-            self.cluster.add_node().await;
+            self.cluster.node().labelled("volume", "ready").create().await;
             self.await_binding(&pod).await;
         }
         pod

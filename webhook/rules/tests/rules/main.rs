@@ -8,6 +8,7 @@ mod membership;
 mod patience;
 mod placement;
 mod schedule;
+mod steering;
 mod taint_gate;
 mod text;
 mod verdict;

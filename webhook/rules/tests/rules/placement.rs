@@ -45,7 +45,7 @@ fn cleared(full: bool) -> Member {
 }
 
 fn read(node: Read<Node>, pod: Read<Pod>) -> Evidence {
-    Evidence { node: Some(node), pod: Some(pod), creator: None }
+    Evidence { node: Some(node), pod: Some(pod), ..Evidence::default() }
 }
 
 fn tainted_with(pod: Pod) -> Evidence {

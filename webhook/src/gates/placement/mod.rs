@@ -6,18 +6,22 @@ mod words;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryFutureExt;
+use jiff::Timestamp;
 use lastcall_api::{CANARY_MESSAGE, CANARY_POD};
 use lastcall_rules::PodId;
-use lastcall_rules::placement::{Evidence, Need, Placement, Read, Route, Ruling};
+use lastcall_rules::placement::{Evidence, Need, Neighbours, Placement, Read, Route, Ruling};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use self::words::{Reason, word};
 use super::{Answer, Gate, Review};
 use crate::audit::Audit;
+use crate::cluster::SharedMember;
 use crate::cluster::api::{ApiError, Lane};
 use crate::cluster::nodes::NodeReader;
-use crate::cluster::{SharedMember, pods};
+use crate::cluster::pods::{self, Phases, PodLister};
+use crate::reports::unplaced::Unplaced;
 
 /// For all of a placement's reads together: half the webhook's timeout.
 const READ_DEADLINE: Duration = Duration::from_millis(1500);
@@ -28,7 +32,9 @@ pub struct PlacementGate {
     pub member: SharedMember,
     pub lane: Lane,
     pub nodes: NodeReader,
+    pub pods: Arc<PodLister>,
     pub audit: Arc<Audit>,
+    pub unplaced: Arc<Unplaced>,
 }
 
 impl Gate for PlacementGate {
@@ -81,6 +87,9 @@ impl PlacementGate {
         {
             let (advisory, now) = (!answer.enforced, self.member.moment());
             self.audit.rejection(&pod, &placement.node, &answer.message, advisory, now);
+            if answer.enforced && matches!(placement.route, Route::Binding(_)) {
+                self.unplaced.denied(&pod, &placement.node, now);
+            }
         }
         answer
     }
@@ -99,6 +108,15 @@ impl PlacementGate {
             }
             Need::Pod => evidence.pod = Some(pod(&placement.pod).await),
             Need::Creator(creator) => evidence.creator = Some(pod(creator).await),
+            Need::Neighbours => {
+                let (asked, rule) = (placement.clone(), self.member.settings.workload);
+                let count = move |found: &mut Neighbours, pod: &_| {
+                    found.count(&asked, pod, rule, Timestamp::now());
+                };
+                let listed =
+                    self.pods.fold(&placement.node, Phases::Unfinished, count).map_ok(Some);
+                evidence.neighbours = Some(read(listed, deadline).await);
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! The placement gate's rulings as reasons and messages.
 
 use lastcall_rules::placement::{
-    Allowed, ClosedBy, Denial, Objection, Placement, Route, Ruling, Unavailable,
+    Allowed, ClosedBy, Denial, Objection, Placement, Ruling, Unavailable,
 };
 use strum::{EnumIter, IntoStaticStr};
 
@@ -46,7 +46,7 @@ pub fn word(ruling: &Ruling, placement: &Placement) -> Answer<Reason> {
         Ruling::Allow(Allowed::Companion) => Reason::Companion.into(),
         Ruling::Deny(denial) => {
             let (reason, why) = explain(denial, &placement.node);
-            Answer::new(reason, &format!("{why}; {}", advice(denial, &placement.route)))
+            Answer::new(reason, &format!("{why}; {}", advice(denial)))
         }
         Ruling::WouldDeny(denial) => {
             let (reason, why) = explain(denial, &placement.node);
@@ -86,19 +86,17 @@ fn explain(denial: &Denial, node: &str) -> (Reason, String) {
     (reason, format!("node {node} is being removed ({cause}){doubt}"))
 }
 
-fn advice(denial: &Denial, route: &Route) -> String {
-    const ANYWAY: &str = "To run here anyway, annotate the pod lastcall.internal/expendable=true";
-    match (denial, route) {
-        (Denial::Closed(_, Objection::Workload), Route::Binding(_)) => {
-            format!("the scheduler will retry. {ANYWAY}")
+/// Not every scheduler tries again, so it promises no retry.
+fn advice(denial: &Denial) -> &'static str {
+    match denial {
+        Denial::Closed(_, Objection::Workload) => {
+            "the pod needs another node. If it may die with this one, annotate it \
+             lastcall.internal/expendable=true"
         }
-        (Denial::Closed(_, Objection::Workload), Route::Create { .. }) => {
-            format!("choose another node. {ANYWAY}")
+        Denial::Closed(_, Objection::UidUnverified) => {
+            "post it to pods/binding with metadata.uid set"
         }
-        (Denial::Closed(_, Objection::UidUnverified), _) => {
-            "post it to pods/binding with metadata.uid set".to_owned()
-        }
-        (Denial::Closed(..), _) => "retry".to_owned(),
-        (Denial::NoSuchNode, _) => "the scheduler will retry".to_owned(),
+        Denial::Closed(..) => "try again",
+        Denial::NoSuchNode => "the pod needs another node",
     }
 }

@@ -1,0 +1,41 @@
+{{/* Takes root, path, and optionally seconds. */}}
+{{- define "lastcall.webhook" -}}
+admissionReviewVersions: [v1]
+sideEffects: NoneOnDryRun
+timeoutSeconds: {{ .seconds | default 3 }}
+clientConfig:
+  service:
+    name: {{ include "lastcall.fullname" .root }}
+    namespace: {{ .root.Release.Namespace | quote }}
+    port: {{ int .root.Values.service.port }}
+    path: {{ .path }}
+  {{- with .root.Values.certificates.caBundle }}
+  caBundle: {{ b64enc . }}
+  {{- end }}
+{{- end }}
+
+{{- define "lastcall.webhookMetadata" -}}
+{{- $name := include "lastcall.fullname" . -}}
+metadata:
+  name: {{ $name }}
+  labels: {{- include "lastcall.labels" . | nindent 4 }}
+  annotations:
+    # Without this, AKS rewrites the namespace selectors.
+    admissions.enforcer/disabled: "true"
+    {{- if eq .Values.certificates.mode "certManager" }}
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
+    {{- end }}
+{{- end }}
+
+{{/* The namespaces that are not exempt. More expressions may follow it. */}}
+{{- define "lastcall.guardedNamespaces" -}}
+namespaceSelector:
+  matchExpressions:
+    - key: lastcall.internal/ignore
+      operator: DoesNotExist
+    {{- with .Values.exemptNamespaces }}
+    - key: kubernetes.io/metadata.name
+      operator: NotIn
+      values: {{ toJson . }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,169 @@
+//! The eviction gate, and for how long a draining node stays closed.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{EvictParams, Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use lastcall_tests::{
+    CLUSTER_AUTOSCALER_TAINT as TAINT, Cluster, KARPENTER_TAINT as KARPENTER, Named, PodBuilder,
+    Route, refusal, until,
+};
+use serde_json::json;
+
+const LET_FINISH: &str = "lastcall.internal/let-finish";
+
+async fn running(cluster: &Cluster, pod: PodBuilder, node: &Node) -> Pod {
+    let pod = pod.bind(node).await;
+    cluster.set_phase(&pod, "Running").await;
+    pod
+}
+
+/// The message of a 429, which is how an eviction is held.
+async fn hold_of(cluster: &Cluster, pod: &Pod) -> Option<String> {
+    let pods = Api::<Pod>::namespaced(cluster.client(), &pod.namespace().unwrap());
+    match pods.evict(pod.name(), &EvictParams::default()).await {
+        Ok(_) => None,
+        Err(kube::Error::Api(status)) if status.code == 429 => Some(status.message),
+        Err(error) => panic!("cannot evict: {error}"),
+    }
+}
+
+#[tokio::test]
+async fn kubectl_drain_waits_for_a_job_and_then_finishes_and_only_with_let_finish() {
+    let plain = Cluster::shared().await;
+    let node = plain.add_node().await;
+    let job = running(&plain, plain.pod().annotated(LET_FINISH, "true"), &node).await;
+    plain.cordon(&node).await;
+    assert_eq!(hold_of(&plain, &job).await, None);
+
+    let cluster = Cluster::shared_letting_jobs_finish().await;
+    let node = cluster.add_node().await;
+    let job = cluster.pod().of_job().owned_by("Job", "report").annotated(LET_FINISH, "2h");
+    let job = running(&cluster, job, &node).await;
+    let kubelet = async {
+        let event = cluster.event(&job, "EvictionHeld").await;
+        assert_eq!(cluster.current_pod(&job).await.unwrap().metadata.deletion_timestamp, None);
+        cluster.set_phase(&job, "Succeeded").await;
+        event
+    };
+
+    let drain = ["drain", node.name()];
+    let (drained, event) = tokio::join!(cluster.kubectl(&drain), kubelet);
+
+    let until = &event.annotations()["lastcall.internal/until"];
+    let waits = format!("{} of Job report to finish, until {until}", job.name());
+    assert!(
+        drained.stderr.contains(&waits) && event.message.as_ref().unwrap().contains(&waits),
+        "{drained:?}"
+    );
+    let left = until.parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
+    assert!((110..=120).contains(&left.as_mins()), "{left:?}");
+    assert!(drained.success().contains("drained"));
+}
+
+#[tokio::test]
+async fn only_a_job_that_is_within_its_time_on_a_node_that_goes_by_choice_is_held() {
+    let cluster = Cluster::shared_letting_jobs_finish().await;
+    let selected = cluster.add_namespace().await;
+    cluster.kubectl(&["label", "namespace", &selected, "jobs=finish"]).await.success();
+    let in_selected = || cluster.pod().in_namespace(&selected);
+    let marked = |value| cluster.pod().annotated(LET_FINISH, value);
+    let node = cluster.add_node().await;
+    let mut cases = Vec::new();
+    for (case, pod, held) in [
+        ("a job", in_selected().of_job(), true),
+        ("a job of another namespace", cluster.pod().of_job(), false),
+        ("a job that opts out", in_selected().of_job().annotated(LET_FINISH, "false"), false),
+        ("a service", in_selected(), false),
+        ("a marked service", marked("true"), true),
+        ("past its own time", marked("5m"), false),
+        ("not understood", marked("soon"), true),
+    ] {
+        let pod = running(&cluster, pod, &node).await;
+        cluster.backdate(&pod, Duration::from_secs(600)).await;
+        cases.push((case, pod, held));
+    }
+    cluster.taint(&node, KARPENTER).await;
+    for (case, pod, held) in &cases {
+        assert_eq!(
+            hold_of(&cluster, pod).await.map(|why| why.contains(pod.name())),
+            held.then_some(true),
+            "{case}"
+        );
+    }
+    let odd = &cases[6].1;
+    let warning = cluster.event(odd, "AnnotationNotUnderstood").await.message.unwrap();
+    assert!(warning.contains(odd.name()) && warning.contains("default limit"), "{warning}");
+
+    for state in ["open", "spot notice", "not ready"] {
+        let node = cluster.add_node().await;
+        let job = running(&cluster, marked("true"), &node).await;
+        if state == "spot notice" {
+            cluster.taint(&node, "aws-node-termination-handler/spot-itn").await;
+        } else if state == "not ready" {
+            let status = Patch::Merge(
+                json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}}),
+            );
+            cluster
+                .nodes()
+                .patch_status(node.name(), &PatchParams::default(), &status)
+                .await
+                .unwrap();
+            cluster.cordon(&node).await;
+        }
+        assert_eq!(hold_of(&cluster, &job).await, None, "{state}");
+    }
+}
+
+#[tokio::test]
+async fn audit_mode_counts_the_job_that_it_would_have_saved() {
+    let cluster = Cluster::shared_letting_jobs_finish().await;
+    let node = cluster.node().labelled("audited", "true").create().await;
+    let job = running(&cluster, cluster.pod().annotated(LET_FINISH, "true"), &node).await;
+    cluster.cordon(&node).await;
+
+    assert_eq!(hold_of(&cluster, &job).await, None);
+
+    assert!(cluster.event(&job, "EvictionHeld").await.message.unwrap().contains("would have held"));
+    let saved = [("gate", "eviction"), ("decision", "would_deny")];
+    assert_eq!(cluster.metrics().await.count("lastcall_admissions_total", &saved), 1);
+}
+
+#[tokio::test]
+async fn a_node_outlasts_the_maximum_taint_age_only_while_it_is_being_deleted_or_waits_for_a_job() {
+    // The gate's clearance lasts a commit bound, which is longer.
+    let values = json!({"maxTaintAge": "4s", "commitBound": "12s", "letFinish": {"enabled": true}});
+    let cluster = Cluster::builder().values(values).start().await;
+    let deleting =
+        cluster.node().with(json!({"metadata": {"finalizers": ["karpenter.sh/termination"]}}));
+    let (deleting, waiting, forgotten) =
+        (deleting.create().await, cluster.add_node().await, cluster.add_node().await);
+    let job = running(&cluster, cluster.pod().annotated(LET_FINISH, "true"), &waiting).await;
+    cluster.delete_node(&deleting).await;
+    for node in [&deleting, &waiting, &forgotten] {
+        cluster.taint(node, TAINT).await;
+    }
+
+    cluster.event(&forgotten, "StuckTaint").await;
+
+    assert!(cluster.clearances_of(&forgotten).await.iter().all(|clearance| !clearance.stands()));
+    until("both replicas have reopened it", || async {
+        cluster.metrics().await.count("lastcall_stuck_taints", &[]) == 2
+    })
+    .await;
+    cluster.bind_new_pod(&forgotten).await;
+    for node in [&deleting, &waiting] {
+        assert!(
+            refusal(cluster.pod().place(node, Route::Binding).await).contains("is being removed")
+        );
+        assert_eq!(cluster.events(node, "StuckTaint").await, []);
+    }
+    let doctor = cluster.lastcall(&["doctor"]).await.stdout;
+    let calls_stuck = |node: &Node| {
+        doctor.lines().any(|line| line.contains(node.name()) && line.contains("no longer"))
+    };
+    assert!(!calls_stuck(&deleting) && !calls_stuck(&waiting), "{doctor}");
+    cluster.set_phase(&job, "Succeeded").await;
+    cluster.event(&waiting, "StuckTaint").await;
+}
