@@ -20,7 +20,7 @@ replicaCount: 2
 mode: enforce
 # A node label selector, such as "pool in (ci,batch)". Other nodes stay in audit. Empty means all.
 enforceOn: ""
-# Refuse placements while lastcall cannot answer, except in criticalNamespaces.
+# Refuse placements while lastcall cannot answer, except in criticalNamespaces. Not in audit mode.
 strict: false
 # Guarded, but never held up by lastcall being down, so that the cluster can always restart.
 # lastcall's own namespace is always one of them.

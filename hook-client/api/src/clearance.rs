@@ -203,6 +203,10 @@ pub struct NodeClearanceStatus {
     /// Why, and what to do next, for people.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// The node that was judged. Clusters before 1.25 do not keep the spec from being edited.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_name: Option<String>,
     /// The UID of the node that was judged.
     #[serde(default, rename = "nodeUID", skip_serializing_if = "Option::is_none")]
     pub node_uid: Option<String>,
@@ -225,6 +229,9 @@ pub struct NodeClearanceStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub ended_at: Option<Time>,
+    /// The workload pod that landed while Safe stood, and so ended the clearance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revoked_by: Option<BlockingPod>,
 }
 
 /// Whether a node may be terminated. Only [`Verdict::Safe`] is permission.
@@ -274,6 +281,10 @@ pub enum Reason {
     NoAnswer,
     /// Unknown: the clearance was deleted or had ended before the caller could use it.
     Ended,
+    /// Unknown: another clearance of this node cannot be read.
+    ClearanceUnreadable,
+    /// Unknown: no node has that name, but it is some node's ID.
+    NodeMisnamed,
     /// A reason from a later release.
     #[serde(other)]
     Other,
@@ -339,6 +350,15 @@ impl NodeClearance {
         self.status.as_ref()?.verdict
     }
 
+    /// The node that it is about, whatever its spec was edited to say after the verdict.
+    #[doc(hidden)]
+    pub fn node(&self) -> &str {
+        self.status
+            .as_ref()
+            .and_then(|status| status.node_name.as_deref())
+            .unwrap_or(&self.spec.node_name)
+    }
+
     /// Whether the clearance is pending or Safe, and has not ended.
     pub fn stands(&self) -> bool {
         self.status.as_ref().is_none_or(|status| {
@@ -360,7 +380,9 @@ impl Reason {
             | Self::RulesDiffer
             | Self::ApiFailed
             | Self::TooManyClearances
-            | Self::SpecChanged => Some(Verdict::Unknown),
+            | Self::SpecChanged
+            | Self::ClearanceUnreadable
+            | Self::NodeMisnamed => Some(Verdict::Unknown),
             Self::NoAnswer | Self::Ended | Self::Other => None,
         }
     }

@@ -23,6 +23,8 @@ pub struct MemberInfo {
     pub canary_namespace: String,
     pub warm: bool,
     pub leaving: bool,
+    /// Why it cannot give verdicts, if it cannot.
+    pub problem: Option<String>,
     /// Why the last canary failed, if it did.
     pub canary_error: Option<String>,
     /// The certificate chain that it serves, as PEM.

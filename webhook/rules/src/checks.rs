@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::Moment;
 
 const KEPT: usize = 10;
-const KEPT_FOR: Duration = Duration::from_mins(15);
+const KEPT_FOR: Duration = Duration::from_mins(10);
 /// One or two without a verdict are what a restart costs.
 const TOO_MANY: usize = 3;
 

@@ -3,10 +3,12 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use crate::ledger::Entry;
 use crate::schedule::{Look, Schedule, Situation, stand_in_after};
 use crate::verdict::{Ack, Finding, InFlight, Question, Quorum, Shortfall, Tally, latest_acks};
-use crate::{Member, Moment, Node, Signer};
+use crate::{Member, Moment, Node, PodId, Signer};
 
 /// How often a pending clearance is reconsidered when nothing has changed.
 const TICK: Duration = Duration::from_millis(100);
@@ -16,6 +18,8 @@ const RETRY: Duration = Duration::from_millis(250);
 const SETTLE_AGAIN: Duration = Duration::from_millis(200);
 /// A node that is gone reopens for nobody, so the others leave its clearance to one member.
 const STAND_IN_TO_END: Duration = Duration::from_secs(2);
+/// Allowed between the clocks of two API servers, with the second that a timestamp is cut to.
+const API_SERVER_SKEW: Duration = Duration::from_secs(6);
 /// Kept back from the timeout, for writing `Unknown`.
 const TIME_TO_WRITE: Duration = Duration::from_millis(100);
 
@@ -25,6 +29,7 @@ pub struct Terms {
     pub node: Box<str>,
     pub question: Question,
     pub timeout: Duration,
+    /// What is left of it at most, counted like [`Surroundings::age`].
     pub ttl: Duration,
     /// The member whose gate asked. It saves a write by sending its ack with the verdict.
     pub asker: Option<String>,
@@ -37,6 +42,14 @@ pub enum Stage {
     Pending,
     Safe,
     Ended,
+}
+
+/// How much of its TTL a clearance had surely used up when this member's Lease was created. Both
+/// times are the API server's, so a clearance ends even if no member lives for a whole TTL.
+pub fn ttl_used(created: Timestamp, lease_created: Timestamp) -> Duration {
+    Duration::try_from(lease_created.duration_since(created))
+        .unwrap_or_default()
+        .saturating_sub(API_SERVER_SKEW)
 }
 
 /// One stored version of the clearance.
@@ -61,6 +74,8 @@ pub struct Surroundings<'a> {
     /// Since the member first saw the clearance. The caller asked earlier, so no TTL ends early.
     pub age: Duration,
     pub now: Moment,
+    /// A workload pod that was read on the node after a caller's `Safe`.
+    pub landed: Option<&'a PodId>,
 }
 
 /// What to write as the verdict.
@@ -88,8 +103,8 @@ pub enum Action {
     ListPods,
     /// Only over [`Life::latest`].
     WriteVerdict(Conclusion),
-    /// Likewise.
-    WriteEnd,
+    /// Likewise. With a pod, that is the reason.
+    WriteEnd(Option<PodId>),
     ReadClearance,
     Stop,
 }
@@ -217,6 +232,9 @@ impl Life {
                 }
             }
             (Phase::ListingPods(look, quorum, node_uid), Event::Pods(tally)) => {
+                let unreadable = around.member.unreadable_for(&self.terms.node);
+                let quorum =
+                    unreadable.map_or(quorum, |name| Err(Shortfall::Unreadable(name.to_owned())));
                 match self.terms.question.conclude(&tally, &self.latest.acks, quorum) {
                     finding if look != Look::Last && finding.may_yet_change() => self.rest(),
                     Finding::Safe { .. } if around.member.may_have_missed(around.now) => {
@@ -248,7 +266,7 @@ impl Life {
             (Phase::ConfirmingMoot(age), Event::Node(node))
                 if self.question().moot(node.as_ref(), age).is_some() =>
             {
-                (Phase::Writing(None), Action::WriteEnd)
+                (Phase::Writing(None), Action::WriteEnd(None))
             }
             (Phase::ConfirmingMoot(_), _) => self.stand(around),
             _ => self.go_on(None, around),
@@ -412,8 +430,10 @@ impl Life {
         // A gate's clearance stands for its taint, so it must not keep the node closed for longer.
         let outlasts_taint = self.terms.question.gate.is_some()
             && around.member.nodes.is_stuck(&self.terms.node, around.now);
-        if around.age >= self.terms.ttl || outlasts_taint {
-            (Phase::Writing(None), Action::WriteEnd)
+        if let Some(pod) = around.landed {
+            (Phase::Writing(None), Action::WriteEnd(Some(pod.clone())))
+        } else if around.age >= self.terms.ttl || outlasts_taint {
+            (Phase::Writing(None), Action::WriteEnd(None))
         } else if self.looks_moot(around) && self.is_my_turn_to_end(around) {
             (Phase::ConfirmingMoot(around.age), Action::ReadNode)
         } else {

@@ -59,6 +59,8 @@ pub struct Member {
     pub(crate) settings: Arc<Settings>,
     /// By node name, then by clearance UID.
     closures: BTreeMap<String, BTreeMap<String, Closure>>,
+    /// The node and the name of each clearance that cannot be read and may stand, by its UID.
+    pub unreadable: BTreeMap<String, (String, String)>,
     lease: Option<Lease>,
     nodes_loaded: bool,
     stopped: bool,
@@ -73,6 +75,7 @@ impl Member {
             checks: Checks::default(),
             settings,
             closures: BTreeMap::new(),
+            unreadable: BTreeMap::new(),
             lease: None,
             nodes_loaded: false,
             stopped: false,
@@ -133,6 +136,11 @@ impl Member {
                 self.closures.remove(node);
             }
         }
+    }
+
+    /// A clearance of this node that cannot be read.
+    pub fn unreadable_for(&self, node: &str) -> Option<&str> {
+        self.unreadable.values().find(|(of, _)| of == node).map(|(_, name)| name.as_str())
     }
 
     /// The strictest clearance that closes the node.

@@ -1,9 +1,18 @@
 //! The members' Leases as one member has watched them, and when a silent one may be deleted.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::Moment;
+
+/// What a member's durations may be set to.
+pub const DURATIONS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(1);
+
+/// A duration as a Lease states it. No member can have written an absurd one, so `ours` will do.
+pub fn stated(millis: u64, ours: Duration) -> Duration {
+    Some(Duration::from_millis(millis)).filter(|stated| DURATIONS.contains(stated)).unwrap_or(ours)
+}
 
 /// One version of a Lease.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +43,14 @@ impl Peers {
 
     pub fn names(&self) -> Vec<String> {
         self.unchanged_since.keys().cloned().collect()
+    }
+
+    /// A member that has missed its renewals, and so will not acknowledge either.
+    pub fn silent(&self, now: Moment) -> Option<&str> {
+        let mut peers = self.unchanged_since.iter();
+        peers
+            .find(|(_, (peer, since))| now > *since + peer.lease_duration)
+            .map(|(name, _)| name.as_str())
     }
 
     /// The Leases whose owners stopped allowing so long ago that all they allowed is stored or

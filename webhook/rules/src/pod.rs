@@ -19,6 +19,7 @@ pub struct PodMeta {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+    pub resource_version: String,
     #[serde(deserialize_with = "far_future_if_unreadable")]
     pub creation_timestamp: Option<Timestamp>,
     #[serde(deserialize_with = "far_future_if_unreadable")]

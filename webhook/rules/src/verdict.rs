@@ -94,6 +94,8 @@ pub enum Shortfall {
     NotWarm,
     NotAMember,
     RulesDiffer,
+    /// This other clearance of the node cannot be read.
+    Unreadable(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -117,7 +119,9 @@ impl Finding {
     pub fn may_yet_change(&self) -> bool {
         match self {
             Self::Awaiting(_) => true,
-            Self::Unproven(shortfall) => *shortfall != Shortfall::RulesDiffer,
+            Self::Unproven(shortfall) => {
+                !matches!(shortfall, Shortfall::RulesDiffer | Shortfall::Unreadable(_))
+            }
             _ => false,
         }
     }

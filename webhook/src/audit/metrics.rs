@@ -41,6 +41,7 @@ impl Decision {
 
 pub struct Metrics {
     pub refusals: RefusalCounter,
+    pub clearances_revoked: Counter,
     pub events_written: Counter,
     pub events_dropped: Counters<1>,
     admissions: Counters<3>,
@@ -86,6 +87,7 @@ impl Metrics {
     pub fn new() -> Self {
         let metrics = Self {
             refusals: RefusalCounter::default(),
+            clearances_revoked: Counter::default(),
             events_written: Counter::default(),
             events_dropped: Family::default(),
             admissions: Family::default(),
@@ -158,6 +160,12 @@ impl Metrics {
             &self.pods_lost,
         );
         add(r, "nodes_removed", "Nodes deleted; every member counts each", &self.nodes_removed);
+        add(
+            r,
+            "clearances_revoked",
+            "Safe clearances that ended because a pod landed",
+            &self.clearances_revoked,
+        );
         add(r, "events_written", "Writes to the events API", &self.events_written);
         add(r, "events_dropped", "Occurrences that no event records", &self.events_dropped);
         add(r, "requests_refused", "Requests turned away undecided", &self.refusals.0);

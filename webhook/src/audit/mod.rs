@@ -17,7 +17,7 @@ use tracing::{debug, info, warn};
 
 use self::events::Events;
 use self::metrics::{Decision, GateMetrics, Metrics};
-pub use self::queue::{About, Event, EventReason, MAX_OTHERS, Once};
+pub use self::queue::{About, Event, EventReason, Once};
 use self::streaks::Streaks;
 use crate::cluster::api::Lane;
 
@@ -168,6 +168,31 @@ impl Audit {
             let event = Event::new(reason, About::Node, node, &message);
             self.events.push(Event { advisory, ..event }, Some(clearance.name_any()));
         }
+    }
+
+    /// Called by the one member whose write ended a clearance that was `Safe`.
+    pub fn end_written(&self, clearance: &NodeClearance) {
+        let Some(pod) = clearance.status.as_ref().and_then(|status| status.revoked_by.as_ref())
+        else {
+            return;
+        };
+        let (name, node) = (clearance.name_any(), clearance.node());
+        let message = format!(
+            "pod {pod} landed on node {node} while clearance {name} was Safe, so that has ended. Do not \
+             terminate the node. The pod is exempt, or its placement failed open: run `kubectl lastcall doctor`"
+        );
+        self.metrics.clearances_revoked.inc();
+        warn!(
+            reason = "ClearanceRevoked",
+            clearance = name,
+            node,
+            pod = pod.to_string(),
+            "{message}"
+        );
+        self.events.push(
+            Event::new(EventReason::ClearanceRevoked, About::Node, node, &message),
+            Some(name),
+        );
     }
 
     /// Called by every member when its watch first shows a verdict.

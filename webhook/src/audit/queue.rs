@@ -9,9 +9,22 @@ use lastcall_rules::{Moment, PodId};
 
 /// The API's limit for an event's note.
 const MAX_MESSAGE_BYTES: usize = 1024;
-/// Rejections can come in floods, so they cannot take the room of the rarer events.
-pub const MAX_REJECTIONS: usize = 1000;
-pub const MAX_OTHERS: usize = 5000;
+
+/// Each has room of its own, so that a flood of one crowds no other out. They are written in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Class {
+    Important,
+    LostPod,
+    Routine,
+    /// One for each try at a pod.
+    Frequent,
+}
+
+impl Class {
+    fn room(self) -> usize {
+        if self == Self::Frequent { 1000 } else { 5000 }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum EventReason {
@@ -24,6 +37,9 @@ pub enum EventReason {
     AnnotationNotUnderstood,
     PodSteered,
     StuckTaint,
+    ClearanceRevoked,
+    ClearanceUnreadable,
+    WorkloadLost,
     PodLost,
 }
 
@@ -60,9 +76,16 @@ impl Event {
         Self { reason, about, node, message, advisory: false, until: None }
     }
 
-    fn is_rejection(&self) -> bool {
+    fn class(&self) -> Class {
         use EventReason::{AnnotationNotUnderstood, BindingRejected, EvictionHeld, PodSteered};
-        matches!(self.reason, BindingRejected | EvictionHeld | AnnotationNotUnderstood | PodSteered)
+        match self.reason {
+            BindingRejected | EvictionHeld | AnnotationNotUnderstood | PodSteered => {
+                Class::Frequent
+            }
+            EventReason::ScaleDownCleared => Class::Routine,
+            EventReason::PodLost => Class::LostPod,
+            _ => Class::Important,
+        }
     }
 }
 
@@ -87,18 +110,14 @@ pub struct Occurrences {
 #[derive(Default)]
 pub struct Queue {
     waiting: HashMap<Event, Occurrences>,
-    rejections: usize,
+    counts: HashMap<Class, usize>,
 }
 
 impl Queue {
     /// Hands the occurrences back if there is no room for them.
     pub fn push(&mut self, event: Event, new: Occurrences) -> Option<Occurrences> {
-        let is_rejection = event.is_rejection();
-        let has_room = if is_rejection {
-            self.rejections < MAX_REJECTIONS
-        } else {
-            self.waiting.len() - self.rejections < MAX_OTHERS
-        };
+        let count = self.counts.entry(event.class()).or_default();
+        let has_room = *count < event.class().room();
         match self.waiting.entry(event) {
             Entry::Occupied(mut waiting) => {
                 let waiting = waiting.get_mut();
@@ -110,26 +129,19 @@ impl Queue {
             }
             Entry::Vacant(place) if has_room => {
                 place.insert(new);
-                self.rejections += usize::from(is_rejection);
+                *count += 1;
             }
             Entry::Vacant(_) => return Some(new),
         }
         None
     }
 
-    /// The event that has been due longest. What was lost or stopped goes before what went well,
-    /// and rejections go last.
+    /// Of the first class that has any, the event that has been due longest.
     pub fn pop(&mut self, now: Moment) -> Option<(Event, Occurrences)> {
         let due = self.waiting.iter().filter(|(_, waiting)| waiting.not_before <= now);
-        let (event, _) = due.min_by_key(|(event, waiting)| {
-            (
-                event.is_rejection(),
-                event.reason == EventReason::ScaleDownCleared,
-                waiting.not_before,
-            )
-        })?;
-        let event = event.clone();
-        self.rejections -= usize::from(event.is_rejection());
+        let event =
+            due.min_by_key(|(event, waiting)| (event.class(), waiting.not_before))?.0.clone();
+        self.counts.entry(event.class()).and_modify(|count| *count -= 1);
         self.waiting.remove_entry(&event)
     }
 
@@ -162,7 +174,7 @@ mod tests {
         let mut queue = Queue::default();
         let kept =
             (0..5000).filter(|n| push(&mut queue, EventReason::BindingRejected, &n.to_string(), 0));
-        assert_eq!(kept.count(), MAX_REJECTIONS);
+        assert_eq!(kept.count(), 1000);
 
         assert!(push(&mut queue, EventReason::BindingRejected, "0", 0), "a repeat needs no room");
         assert!(push(&mut queue, EventReason::PodLost, "a", 1));
@@ -184,6 +196,10 @@ mod tests {
     fn other_events_are_bounded_too() {
         let mut queue = Queue::default();
         let kept = (0..6000).filter(|n| push(&mut queue, EventReason::PodLost, &n.to_string(), 0));
-        assert_eq!(kept.count(), MAX_OTHERS);
+        assert_eq!(kept.count(), 5000);
+        assert!(
+            push(&mut queue, EventReason::WorkloadLost, "a", 0),
+            "the count of a loss has its own room"
+        );
     }
 }

@@ -4,18 +4,26 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kube::ResourceExt;
 use kube::api::ListParams;
+use lastcall_api::list::Odd;
 use lastcall_api::{ClearanceKind, NodeClearance, Reason, Verdict};
-use lastcall_rules::Closure;
 use lastcall_rules::history::Ended;
+use lastcall_rules::{Closure, Moment};
 use tokio::sync::watch;
 
-use super::store::{Index, Record, State};
+use super::odd::OddClearance;
+use super::store::{Index, Record, State, Trouble};
 use super::{Clearances, Workshop, clearances, worker};
+use crate::cluster::api::ApiError;
+use crate::cluster::membership::Held;
 use crate::cluster::watch::{Store, Watcher};
 use crate::sync::lock;
+
+/// A watch that has failed is tried again well within this time.
+const NEXT_FAILURE_WITHIN: Duration = Duration::from_secs(4);
 
 /// Watches clearances, with a new list for each Lease: a verdict written before that Lease
 /// existed did not wait for this member, so it must be known before anything is allowed.
@@ -23,18 +31,18 @@ pub async fn follow(
     watcher: Watcher,
     store: Arc<Clearances>,
     shop: Arc<Workshop>,
-    mut lease_names: watch::Receiver<Option<String>>,
+    mut leases: watch::Receiver<Option<Held>>,
 ) -> Infallible {
     loop {
-        let lease_name = lease_names.borrow_and_update().clone();
+        let lease = leases.borrow_and_update().clone();
         let watch = async {
-            let Some(lease_name) = lease_name else { return std::future::pending().await };
-            let feed = Feed { store: &store, shop: &shop, lease_name };
+            let Some(lease) = lease else { return std::future::pending().await };
+            let feed = Feed { store: &store, shop: &shop, lease };
             watcher.keep(&clearances(), ListParams::default(), feed).await
         };
         tokio::select! {
             never = watch => return never,
-            Ok(()) = lease_names.changed() => {}
+            Ok(()) = leases.changed() => {}
         }
     }
 }
@@ -42,10 +50,19 @@ pub async fn follow(
 struct Feed<'a> {
     store: &'a Clearances,
     shop: &'a Arc<Workshop>,
-    lease_name: String,
+    lease: Held,
 }
 
 impl Feed<'_> {
+    fn forget_odd(&self, index: &mut Index, uid: &str) {
+        if let Some(odd) = index.odd.remove(uid) {
+            self.shop.member.with(|member, _| {
+                member.unreadable.remove(uid);
+                member.reopen(&odd.node, &odd_key(uid));
+            });
+        }
+    }
+
     fn forget(&self, index: &mut Index, uid: &str) {
         let Some(node) = index.node_of.remove(uid) else { return };
         self.shop.member.with(|member, _| member.reopen(&node, uid));
@@ -90,9 +107,14 @@ impl Feed<'_> {
             member.with(|member, _| member.close(node, uid, closure));
         }
         let (updates, receiver) = watch::channel(clearance);
-        worker::spawn(self.shop, receiver);
+        worker::spawn(self.shop, receiver, self.lease.created);
         State::Standing(updates)
     }
+}
+
+/// The clearance may also have closed its node while it could still be read.
+fn odd_key(uid: &str) -> String {
+    format!("odd {uid}")
 }
 
 fn summarise(clearance: &NodeClearance) -> Ended {
@@ -117,6 +139,7 @@ impl Store for Feed<'_> {
     fn begin_list(&mut self) {
         let mut index = lock(&self.store.index);
         index.by_node.values_mut().flat_map(HashMap::values_mut).for_each(|r| r.listed = false);
+        index.odd.values_mut().for_each(|odd| odd.listed = false);
     }
 
     fn apply(&mut self, mut clearance: NodeClearance) {
@@ -130,11 +153,16 @@ impl Store for Feed<'_> {
 
         let mut index = lock(&self.store.index);
         let node = index.node_of.entry(uid.clone());
-        let node = node.or_insert_with(|| clearance.spec.node_name.clone()).clone();
+        let node = node.or_insert_with(|| clearance.node().to_owned()).clone();
         let records = index.by_node.entry(node.clone()).or_default();
         let was = records.remove(&uid);
         if was.as_ref().is_some_and(|was| was.verdict.is_none()) {
             self.shop.audit.verdict_seen(&clearance);
+            if clearance.spec.kind() == ClearanceKind::Full
+                && clearance.verdict() == Some(Verdict::Safe)
+            {
+                self.shop.member.with(|member, now| member.checks.note(true, now.moment));
+            }
         }
         let reason = clearance.status.as_ref().and_then(|status| status.reason);
         let record = Record {
@@ -150,7 +178,9 @@ impl Store for Feed<'_> {
             listed: true,
             state: self.state(&node, &uid, Arc::clone(&clearance), was.map(|was| was.state)),
         };
-        records.insert(uid, record);
+        records.insert(uid.clone(), record);
+        self.forget_odd(&mut index, &uid);
+        index.trouble = None;
         self.store.changed.notify_waiters();
     }
 
@@ -160,10 +190,63 @@ impl Store for Feed<'_> {
         for uid in gone.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
             self.forget(&mut index, &uid);
         }
-        self.shop.member.with(|member, _| member.clearances_loaded(&self.lease_name));
+        let gone = index.odd.iter().filter(|(_, odd)| !odd.listed);
+        for uid in gone.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
+            self.forget_odd(&mut index, &uid);
+        }
+        self.shop.member.with(|member, _| member.clearances_loaded(&self.lease.name));
     }
 
     fn delete(&mut self, clearance: NodeClearance) {
         self.forget(&mut lock(&self.store.index), &clearance.uid().unwrap_or_default());
+    }
+
+    fn apply_odd(&mut self, odd: &Odd) {
+        let (uid, mut known) = (&odd.metadata.uid, OddClearance::of(odd));
+        let mut index = lock(&self.store.index);
+        let earlier = index.odd.get(uid).map(|earlier| &earlier.node);
+        if earlier.is_none() {
+            known.report(odd, &self.shop.audit);
+        }
+        known.node = earlier.or(index.node_of.get(uid)).cloned().unwrap_or(known.node);
+        // Closed first, so that the node is not open between its two records.
+        self.shop.member.with(|member, _| {
+            member.unreadable.remove(uid);
+            member.reopen(&known.node, &odd_key(uid));
+            if known.may_stand {
+                member.unreadable.insert(uid.clone(), (known.node.clone(), known.name.clone()));
+            }
+            // A peer may yet write `Safe` over this member's ack.
+            let was_acknowledged = index.node_of.contains_key(uid);
+            known.closes |= known.may_stand
+                && (was_acknowledged || index.odd.get(uid).is_some_and(|was| was.closes));
+            if known.closes {
+                member.close(
+                    &known.node,
+                    &odd_key(uid),
+                    Closure { clearance: known.name.clone(), full: true },
+                );
+            }
+        });
+        self.forget(&mut index, uid);
+        index.odd.insert(uid.clone(), known);
+    }
+
+    fn delete_odd(&mut self, odd: &Odd) {
+        let mut index = lock(&self.store.index);
+        self.forget(&mut index, &odd.metadata.uid);
+        self.forget_odd(&mut index, &odd.metadata.uid);
+    }
+
+    fn ended(&mut self, error: Option<&ApiError>) {
+        let (now, mut index) = (self.shop.member.moment(), lock(&self.store.index));
+        let since =
+            index.trouble.take().filter(|was| now < was.over_at).map_or(now, |was| was.since);
+        index.trouble = error.map(|error| {
+            // The next try may hang for as long before it fails too.
+            let hung = matches!(error, ApiError::Timeout(_));
+            let over_at = if hung { Moment::MAX } else { now + NEXT_FAILURE_WITHIN };
+            Trouble { error: error.to_string(), since, over_at }
+        });
     }
 }

@@ -3,6 +3,7 @@
 mod feed;
 pub mod history;
 mod inspector;
+mod odd;
 mod requests;
 mod status;
 mod store;

@@ -8,20 +8,24 @@ use lastcall_api::{
     BlockingPod, ClearanceKind, NodeClearanceSpec, NodeClearanceStatus, PARTIAL_ACK, PodState,
     Reason, Verdict,
 };
-use lastcall_rules::identity::near_matches;
+use lastcall_rules::PodId;
+use lastcall_rules::identity::{Match, near_matches};
 use lastcall_rules::life::Conclusion;
 use lastcall_rules::verdict::{Ack, Finding, Moot, PODS_NAMED, PodList, Shortfall};
 
 use super::Workshop;
 use crate::cluster::SharedMember;
+use crate::cluster::nodes::{self, Wanted};
 
 const PODS_IN_MESSAGE: usize = 3;
 const DOCTOR: &str = "if this lasts, run `kubectl lastcall doctor`";
 
 /// The fields that end a clearance.
-pub fn ended() -> NodeClearanceStatus {
+pub fn ended(landed: Option<PodId>) -> NodeClearanceStatus {
     let mut status = NodeClearanceStatus::default();
     status.ended_at = Some(Time(Timestamp::now()));
+    status.revoked_by = landed
+        .and_then(|pod| blocking(&PodList { named: vec![pod], count: 1 }, PodState::Bound).next());
     status
 }
 
@@ -32,7 +36,8 @@ pub fn verdict(
     conclusion: Conclusion,
 ) -> NodeClearanceStatus {
     let stands = conclusion.is_safe() && spec.kind() != ClearanceKind::Advisory;
-    let mut status = if stands { NodeClearanceStatus::default() } else { ended() };
+    let mut status = if stands { NodeClearanceStatus::default() } else { ended(None) };
+    status.node_name = Some(spec.node_name.clone());
     let mut pod_count = 0;
     let (reason, message) = match conclusion {
         Conclusion::Found { finding, node_uid } => {
@@ -122,7 +127,7 @@ fn explain(member: &SharedMember, spec: &NodeClearanceSpec, finding: &Finding) -
             Reason::NodeReplaced,
             format!("node {node} has another UID now, so it is not the node that was asked about"),
         ),
-        Finding::Moot(Moot::NodeNotFound) => (Reason::NodeNotFound, not_found(member, node)),
+        Finding::Moot(Moot::NodeNotFound) => not_found(member, node),
         Finding::Unproven(shortfall) => unproven(shortfall),
     }
 }
@@ -139,6 +144,10 @@ fn unproven(shortfall: &Shortfall) -> (Reason, String) {
                 "member {} may have missed a placement, and cannot vouch until that can no longer be stored",
                 members.join(", ")
             ),
+        ),
+        Shortfall::Unreadable(name) => unknown(
+            Reason::ClearanceUnreadable,
+            &format!("clearance {name} of this node cannot be read, and has to be deleted"),
         ),
         Shortfall::NotAMember => {
             unknown(Reason::AcksMissing, "the member that answered has lost its Lease")
@@ -171,7 +180,14 @@ pub fn blocked(node: &str, bound: &PodList, in_flight: &PodList) -> (Reason, Str
     (reason, format!("{noun} {listed} {verb} {place} node {node}"))
 }
 
-fn not_found(member: &SharedMember, node: &str) -> String {
+fn not_found(member: &SharedMember, node: &str) -> (Reason, String) {
+    // Callers take `Gone` as leave to terminate the machine.
+    if let Match::One(meant) = nodes::cached(member, &Wanted::new([node])).find(node)
+        && meant.name != node
+    {
+        let message = format!("{node} is the ID of node {}. Ask again with that name", meant.name);
+        return (Reason::NodeMisnamed, message);
+    }
     let names: Vec<String> =
         member.with(|member, _| member.nodes.iter().map(|(name, _)| name.to_owned()).collect());
     let near = near_matches(node, names.iter().map(String::as_str));
@@ -180,7 +196,7 @@ fn not_found(member: &SharedMember, node: &str) -> String {
     } else {
         format!("Did you mean {}?", near.join(" or "))
     };
-    format!("there is no node {node}. {advice}")
+    (Reason::NodeNotFound, format!("there is no node {node}. {advice}"))
 }
 
 fn count(count: usize) -> i32 {

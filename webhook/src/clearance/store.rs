@@ -5,16 +5,19 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use lastcall_api::{NodeClearance, Reason, Verdict};
 use lastcall_rules::history::Ended;
 use lastcall_rules::taint_gate::REFUSAL_MEMORY;
 use lastcall_rules::{Moment, Node};
 use tokio::sync::{Notify, watch};
 
+use super::odd::OddClearance;
 use crate::sync::lock;
 
 /// A peer may end a clearance for want of its node before this member hears of the deletion.
 const WATCH_SKEW: Duration = Duration::from_secs(5);
+const BRIEF_TROUBLE: Duration = Duration::from_secs(1);
 /// For how long a gate can still read a clearance that has ended.
 const KEPT_WHOLE: Duration = Duration::from_secs(5);
 /// Tries at one taint that come within this time of its refusal are one attempt.
@@ -35,6 +38,17 @@ pub(super) struct Index {
     pub by_node: HashMap<String, HashMap<String, Record>>,
     /// By UID. The spec can be edited before Kubernetes 1.25, so the first name seen is kept.
     pub node_of: HashMap<String, String>,
+    /// By UID.
+    pub odd: HashMap<String, OddClearance>,
+    pub trouble: Option<Trouble>,
+}
+
+/// A run of failures of the watch.
+pub(super) struct Trouble {
+    pub error: String,
+    pub since: Moment,
+    /// If no failure has followed by then, the next try worked.
+    pub over_at: Moment,
 }
 
 pub(super) struct Record {
@@ -75,6 +89,18 @@ impl Clearances {
                 updates.send_modify(|_| {});
             }
         }
+    }
+
+    pub fn odd_count(&self) -> usize {
+        lock(&self.index).odd.len()
+    }
+
+    /// Why the watch keeps failing, if it does.
+    pub fn watch_error(&self, now: Moment) -> Option<String> {
+        let index = lock(&self.index);
+        let lasts =
+            |trouble: &&Trouble| (trouble.since + BRIEF_TROUBLE..trouble.over_at).contains(&now);
+        index.trouble.as_ref().filter(lasts).map(|trouble| trouble.error.clone())
     }
 
     pub fn pending_count(&self) -> usize {
@@ -169,6 +195,10 @@ impl Clearances {
     /// Each ended clearance, by name and UID. It lets go of those that no gate will read again.
     pub(super) fn ended(&self, now: Moment) -> Vec<((String, String), Ended)> {
         let mut index = lock(&self.index);
+        let odd = index.odd.iter().filter_map(|(uid, odd)| {
+            Some(((odd.name.clone(), uid.clone()), odd.ended(Timestamp::now())?))
+        });
+        let odd: Vec<_> = odd.collect();
         let records = index.by_node.values_mut().flatten();
         let ended = records.filter_map(|(uid, record)| match &mut record.state {
             State::Ended { ended, seen, whole } => {
@@ -177,7 +207,7 @@ impl Clearances {
             }
             State::Standing(_) => None,
         });
-        ended.collect()
+        ended.chain(odd).collect()
     }
 }
 

@@ -3,18 +3,24 @@
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use lastcall_api::{BlockingPod, FollowUp, NodeClearance, PARTIAL_ACK, TaintGate, seconds};
-use lastcall_rules::life::{Stage, Stored, Terms};
+use lastcall_rules::life::{Stage, Stored, Terms, ttl_used};
 use lastcall_rules::taint_gate::Remover;
 use lastcall_rules::verdict::{Ack, GateQuestion, PodList, Question};
 use lastcall_rules::{PodId, Settings, TaintKind};
 
-pub fn terms(clearance: &NodeClearance, settings: &Settings, crowded_out: bool) -> Terms {
+pub fn terms(
+    clearance: &NodeClearance,
+    settings: &Settings,
+    lease_created: Timestamp,
+    crowded_out: bool,
+) -> Terms {
+    let created = clearance.creation_timestamp().map_or(lease_created, |time| time.0);
     let spec = &clearance.spec;
     Terms {
-        node: spec.node_name.as_str().into(),
+        node: clearance.node().into(),
         question: question(clearance, settings),
         timeout: seconds(spec.timeout_seconds.min(spec.ttl_seconds)),
-        ttl: seconds(spec.ttl_seconds),
+        ttl: seconds(spec.ttl_seconds).saturating_sub(ttl_used(created, lease_created)),
         asker: spec.taint_gate.as_ref().and_then(|gate| gate.asked_by.clone()),
         crowded_out,
     }

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::{BoxFuture, FutureExt};
+use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use lastcall_api::{NodeClearance, NodeClearanceSpec, NodeClearanceStatus};
+use lastcall_rules::PodId;
 use lastcall_rules::life::{Action, Event, Life, Stage, Surroundings};
 use lastcall_rules::verdict::Ack;
 use serde_json::json;
@@ -18,6 +21,7 @@ use crate::cluster::SharedMember;
 use crate::cluster::api::{self, ApiError, Lane};
 use crate::cluster::nodes::NodeReader;
 use crate::cluster::peers::Roster;
+use crate::cluster::sentry::Sentries;
 use crate::supervisor::Supervisor;
 
 /// What the workers work with.
@@ -27,6 +31,7 @@ pub struct Workshop {
     pub lane: Lane,
     pub nodes: NodeReader,
     pub inspector: Inspector,
+    pub sentries: Sentries,
     pub audit: Arc<Audit>,
     pub supervisor: Supervisor,
     /// A permit for each clearance that may be pending.
@@ -44,13 +49,16 @@ struct Worker {
     spec: NodeClearanceSpec,
     seen: Instant,
     has_warned: bool,
+    /// Watches the node while a caller's `Safe` stands.
+    sentry: Option<BoxFuture<'static, PodId>>,
+    landed: Option<PodId>,
 }
 
 /// The worker stops when the sender of `updates` is dropped.
-pub fn spawn(shop: &Arc<Workshop>, updates: Updates) {
+pub fn spawn(shop: &Arc<Workshop>, updates: Updates, lease_created: Timestamp) {
     let first = Arc::clone(&updates.borrow());
     let place = Arc::clone(&shop.places).try_acquire_owned().ok();
-    let terms = view::terms(&first, &shop.member.settings, place.is_none());
+    let terms = view::terms(&first, &shop.member.settings, lease_created, place.is_none());
     let worker = Worker {
         shop: Arc::clone(shop),
         updates,
@@ -59,6 +67,8 @@ pub fn spawn(shop: &Arc<Workshop>, updates: Updates) {
         spec: first.spec.clone(),
         seen: Instant::now(),
         has_warned: false,
+        sentry: None,
+        landed: None,
     };
     let life = Life::new(terms, view::stored(&first));
     shop.supervisor.spawn("a clearance's worker", worker.run(life, place));
@@ -97,22 +107,43 @@ impl Worker {
         let (peers, age) = (self.shop.roster.watched(), self.seen.elapsed());
         self.shop.member.with(|member, now| {
             let (watched, now) = (watched.as_ref(), now.moment);
-            life.step(event, &mut Surroundings { member, peers: &peers, watched, age, now })
+            life.step(
+                event,
+                &mut Surroundings {
+                    member,
+                    peers: &peers,
+                    watched,
+                    age,
+                    now,
+                    landed: self.landed.as_ref(),
+                },
+            )
         })
     }
 
     /// Boxed, so that a worker that only waits does not carry the state of API calls around.
     async fn perform(&mut self, life: &Life, action: Action) -> Result<Event, ApiError> {
         match action {
-            Action::Wait(longest) => self.wait(longest).await,
+            Action::Wait(longest) => self.wait(life, longest).await,
             Action::BackOff(pause) => sleep(pause).await,
             action => return Box::pin(self.call(life, action)).await,
         }
         Ok(Event::Woke)
     }
 
-    async fn wait(&mut self, longest: Duration) {
-        drop(timeout(longest, self.updates.changed()).await);
+    async fn wait(&mut self, life: &Life, longest: Duration) {
+        let news = timeout(longest, self.updates.changed());
+        if life.latest().stage != Stage::Safe || self.spec.taint_gate.is_some() {
+            return drop(news.await);
+        }
+        let sentry = self.sentry.get_or_insert_with(|| {
+            let (shop, node) = (Arc::clone(&self.shop), life.terms().node.clone());
+            async move { shop.sentries.landing(&node).await }.boxed()
+        });
+        tokio::select! {
+            _ = news => {}
+            pod = sentry => (self.landed, self.sentry) = (Some(pod), None),
+        }
     }
 
     async fn call(&mut self, life: &Life, action: Action) -> Result<Event, ApiError> {
@@ -136,10 +167,13 @@ impl Worker {
                 shop.audit.verdict_written(&written, self.seen.elapsed());
                 Event::Stored(view::stored(&written))
             }
-            Action::WriteEnd => match self.write(life, status::ended()).await? {
-                Some(written) => Event::Stored(view::stored(&written)),
-                None => Event::Conflict,
-            },
+            Action::WriteEnd(landed) => {
+                let Some(written) = self.write(life, status::ended(landed)).await? else {
+                    return Ok(Event::Conflict);
+                };
+                shop.audit.end_written(&written);
+                Event::Stored(view::stored(&written))
+            }
             Action::ReadClearance => {
                 let stored: Option<NodeClearance> =
                     shop.lane.get(&clearances(), &self.name).await?;
@@ -179,6 +213,7 @@ impl Worker {
             Err(error) if error.is_conflict() => Ok(None),
             Err(error) if !error.is_not_found() && !self.has_warned => {
                 self.has_warned = true;
+                self.shop.member.with(|member, now| member.checks.note(false, now.moment));
                 let (clearance, why) = (&self.name, error.to_string());
                 tracing::warn!(clearance, error = why, "cannot write to a clearance");
                 Err(error)

@@ -11,7 +11,7 @@ use kube::api::{
 };
 use kube::client::Body;
 use kube::core::{Request, Status};
-use lastcall_api::list;
+use lastcall_api::list::{self, Odd};
 use lastcall_rules::text::{is_object_name, plain};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -25,7 +25,7 @@ pub type Call = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
-    #[error("{}", plain(&.0.message, MAX_ERROR_BYTES))]
+    #[error("{}", describe_status(.0))]
     Refused(Box<Status>),
     #[error("no answer from the API server within {0:?}")]
     Timeout(Duration),
@@ -48,6 +48,13 @@ impl ApiError {
     pub fn broken(error: impl Into<anyhow::Error>) -> Self {
         let error = error.into();
         Self::Broken(plain(&format!("API call failed: {}", error.root_cause()), MAX_ERROR_BYTES))
+    }
+}
+
+fn describe_status(status: &Status) -> String {
+    match status.message.trim() {
+        "" => format!("the API server answered {} {}", status.code, plain(&status.reason, 64)),
+        message => plain(message, MAX_ERROR_BYTES),
     }
 }
 
@@ -126,8 +133,21 @@ impl Lane {
         max_page_bytes: usize,
         mut each: impl FnMut(T),
     ) -> Result<String, ApiError> {
-        let fetch = |params: &ListParams| self.call_within(of.list(params), max_page_bytes);
-        list::each(params, fetch, |item| item.map(&mut each).map_err(ApiError::broken)).await
+        self.list_items(of, params, max_page_bytes, |item| {
+            item.map(&mut each).map_err(ApiError::broken)
+        })
+        .await
+    }
+
+    /// Leaves it to `each` what an object that cannot be read means.
+    pub async fn list_items<T: DeserializeOwned>(
+        &self,
+        of: &Request,
+        params: ListParams,
+        max_page_bytes: usize,
+        each: impl FnMut(Result<T, Box<Odd>>) -> Result<(), ApiError>,
+    ) -> Result<String, ApiError> {
+        list::each(params, |params| self.call_within(of.list(params), max_page_bytes), each).await
     }
 
     pub async fn create<T: DeserializeOwned>(

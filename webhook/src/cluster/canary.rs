@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use k8s_openapi::api::core::v1;
 use kube::api::PostParams;
-use lastcall_api::{CANARY_MESSAGE, CANARY_POD, canary_binding};
+use lastcall_api::{CANARY_MESSAGE, CANARY_POD, canary_binding_to};
 use serde::de::IgnoredAny;
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -19,12 +19,13 @@ pub struct Canary {
     member: SharedMember,
     lane: Lane,
     pub namespace: String,
+    node: String,
     error: Mutex<Option<String>>,
 }
 
 impl Canary {
-    pub fn new(member: SharedMember, lane: Lane, namespace: &str) -> Self {
-        Self { member, lane, namespace: namespace.to_owned(), error: Mutex::default() }
+    pub fn new(member: SharedMember, lane: Lane, namespace: &str, node: String) -> Self {
+        Self { member, lane, namespace: namespace.to_owned(), node, error: Mutex::default() }
     }
 
     /// Why the last canary failed, if it did.
@@ -79,8 +80,12 @@ impl Canary {
     async fn send(&self) -> Result<(), ApiError> {
         let pods = resource::<v1::Pod>(Some(&self.namespace));
         let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-        let call =
-            pods.create_subresource("binding", CANARY_POD, &dry_run, json(&canary_binding())?);
+        let call = pods.create_subresource(
+            "binding",
+            CANARY_POD,
+            &dry_run,
+            json(&canary_binding_to(&self.node))?,
+        );
         match self.lane.call::<IgnoredAny>(call).await {
             Err(ApiError::Refused(status)) if status.message.contains(CANARY_MESSAGE) => Ok(()),
             Err(error) if !error.is_not_found() => Err(error),

@@ -26,6 +26,11 @@ impl SharedMember {
         self.started.elapsed()
     }
 
+    /// A placement may have gone by that is not in the ledger.
+    pub fn missed_a_placement(&self) {
+        self.with(|member, now| member.ledger.missed_one(now.moment));
+    }
+
     /// Runs `action` under the lock, with the time at which it got the lock.
     pub fn with<T>(&self, action: impl FnOnce(&mut Member, Now) -> T) -> T {
         let mut member = lock(&self.member);

@@ -17,18 +17,26 @@ use tracing::{info, warn};
 
 use super::SharedMember;
 use super::api::{ApiError, Lane, Outage, json, resource, within};
+use super::lease::{LeaseMeta, LeaseObject};
 use crate::sync::lock;
 
 const RENEWALS_PER_LEASE: u32 = 4;
 const RETRY: Duration = Duration::from_millis(250);
 const GIVE_UP_DEADLINE: Duration = Duration::from_secs(3);
 
+/// The Lease that this process holds.
+#[derive(Clone)]
+pub struct Held {
+    pub name: String,
+    pub created: Timestamp,
+}
+
 pub struct Membership {
     member: SharedMember,
     lane: Lane,
     leases: Request,
     pod_name: Option<String>,
-    lease_name: watch::Sender<Option<String>>,
+    current: watch::Sender<Option<Held>>,
     last_attempt: Mutex<Moment>,
 }
 
@@ -39,13 +47,12 @@ impl Membership {
         namespace: &str,
         pod_name: Option<String>,
     ) -> Self {
-        let (leases, lease_name) = (resource::<Lease>(Some(namespace)), watch::Sender::new(None));
-        Self { member, lane, leases, pod_name, lease_name, last_attempt: Mutex::default() }
+        let (leases, current) = (resource::<Lease>(Some(namespace)), watch::Sender::new(None));
+        Self { member, lane, leases, pod_name, current, last_attempt: Mutex::default() }
     }
 
-    /// The name of the Lease that this process holds.
-    pub fn names(&self) -> watch::Receiver<Option<String>> {
-        self.lease_name.subscribe()
+    pub fn leases(&self) -> watch::Receiver<Option<Held>> {
+        self.current.subscribe()
     }
 
     pub fn since_last_attempt(&self) -> Duration {
@@ -75,7 +82,7 @@ struct Holder<'a, F> {
     describe: F,
     name: String,
     /// The stored Lease's metadata. Without its UID, an update would re-create a deleted Lease.
-    held: Option<ObjectMeta>,
+    held: Option<LeaseMeta>,
 }
 
 impl<F: Fn() -> MemberInfo> Holder<'_, F> {
@@ -102,26 +109,27 @@ impl<F: Fn() -> MemberInfo> Holder<'_, F> {
     async fn renew(&mut self, began: Duration) -> Result<(), ApiError> {
         let (lane, leases) = (&self.of.lane, &self.of.leases);
         let lease = self.lease()?;
-        let written: Result<Lease, _> = if self.held.is_some() {
+        let written: Result<LeaseObject, _> = if self.held.is_some() {
             lane.call(leases.replace(&self.name, &PostParams::default(), json(&lease)?)).await
         } else {
             lane.create(leases, &lease).await
         };
         match written {
             Ok(lease) => {
+                let created = lease.metadata.creation_timestamp;
                 self.held = Some(lease.metadata);
-                if self.of.lease_name.borrow().as_ref() == Some(&self.name) {
+                if self.of.current.borrow().as_ref().is_some_and(|held| held.name == self.name) {
                     self.of.member.with(|member, _| member.lease_renewed(began));
                 } else {
                     self.of.member.with(|member, _| member.lease_created(self.name.clone(), began));
-                    self.of.lease_name.send_replace(Some(self.name.clone()));
+                    self.of.current.send_replace(Some(Held { name: self.name.clone(), created }));
                     info!(lease = self.name, "joining");
                 }
                 Ok(())
             }
             // Either the Lease is gone, or a write of ours was stored after its call had failed.
             Err(error) if error.is_conflict() || error.is_not_found() => {
-                let stored = lane.get::<Lease>(leases, &self.name).await?.map(|l| l.metadata);
+                let stored = lane.get::<LeaseObject>(leases, &self.name).await?.map(|l| l.metadata);
                 match (&self.held, &stored) {
                     (Some(held), _) if stored.as_ref().is_none_or(|s| s.uid != held.uid) => {
                         self.lost();
@@ -137,7 +145,7 @@ impl<F: Fn() -> MemberInfo> Holder<'_, F> {
     fn lost(&mut self) {
         warn!(lease = self.name, "the Lease is gone; allowing nothing until joined again");
         self.of.member.with(|member, _| member.lease_lost());
-        self.of.lease_name.send_replace(None);
+        self.of.current.send_replace(None);
         self.name = random_name();
         self.held = None;
     }
@@ -148,8 +156,8 @@ impl<F: Fn() -> MemberInfo> Holder<'_, F> {
         Ok(Lease {
             metadata: ObjectMeta {
                 name: Some(self.name.clone()),
-                uid: self.held.as_ref().and_then(|held| held.uid.clone()),
-                resource_version: self.held.as_ref().and_then(|held| held.resource_version.clone()),
+                uid: self.held.as_ref().map(|held| held.uid.clone()),
+                resource_version: self.held.as_ref().map(|held| held.resource_version.clone()),
                 labels: Some([(MEMBER_LABEL.to_owned(), "true".to_owned())].into()),
                 annotations: Some([(MEMBER_ANNOTATION.to_owned(), info)].into()),
                 ..ObjectMeta::default()

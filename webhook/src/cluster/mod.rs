@@ -4,11 +4,13 @@ pub mod api;
 mod batch;
 pub mod canary;
 pub mod jobs;
+mod lease;
 mod member;
 pub mod membership;
 pub mod nodes;
 pub mod peers;
 pub mod pods;
+pub mod sentry;
 mod sweep;
 pub mod watch;
 

@@ -1,12 +1,13 @@
 //! Decoding, reading and watching nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1;
 use kube::api::ListParams;
 use kube::core::{Selector, SelectorExt};
+use lastcall_rules::identity::{self, Index};
 use lastcall_rules::pod::Flag;
 use lastcall_rules::steering::CLOSED_LABEL;
 use lastcall_rules::{Node, Taint, TaintKeys};
@@ -118,58 +119,69 @@ impl NodeReader {
 }
 
 /// What tells one node from another.
+#[derive(Clone)]
 pub struct Identity {
     pub name: String,
     pub uid: String,
     pub provider_id: String,
 }
 
-/// Finds nodes by something other than their exact name.
+/// Finds nodes by any spelling of their names and IDs.
 #[derive(Clone)]
 pub struct NodeDirectory {
     pub member: SharedMember,
     pub lane: Lane,
 }
 
-impl NodeDirectory {
-    /// The watched nodes whose name and provider ID pass the test.
-    pub fn cached(&self, wanted: impl Fn(&str, &str) -> bool) -> Vec<Identity> {
-        self.member.with(|member, _| {
-            let nodes = member.nodes.iter().filter(|(name, node)| wanted(name, &node.provider_id));
-            let identities = nodes.map(|(name, node)| Identity {
-                name: name.to_owned(),
-                uid: node.uid.to_string(),
-                provider_id: node.provider_id.to_string(),
-            });
-            identities.collect()
-        })
+/// The names and IDs that a caller gave.
+pub struct Wanted(HashSet<String>);
+
+impl Wanted {
+    pub fn new<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
+        Self(texts.into_iter().filter_map(identity::key).collect())
     }
 
-    /// Like [`Self::cached`], from one consistent list.
-    pub async fn listed(
-        &self,
-        wanted: impl Fn(&str, &str) -> bool,
-    ) -> Result<Vec<Identity>, ApiError> {
+    fn may_mean(&self, node: &Identity) -> bool {
+        identity::keys(&node.name, &node.provider_id).any(|key| self.0.contains(&key))
+    }
+}
+
+fn index(nodes: &[Identity]) -> Index<Identity> {
+    Index::new(nodes.iter().map(|node| (&*node.name, &*node.provider_id, node.clone())))
+}
+
+/// The watched nodes that may be meant.
+pub fn cached(member: &SharedMember, wanted: &Wanted) -> Index<Identity> {
+    let identify = |(name, node): (&str, &Node)| Identity {
+        name: name.to_owned(),
+        uid: node.uid.to_string(),
+        provider_id: node.provider_id.to_string(),
+    };
+    // Matching takes far longer than copying, and placements wait for this lock.
+    let mut nodes: Vec<Identity> =
+        member.with(|member, _| member.nodes.iter().map(identify).collect());
+    nodes.retain(|node| wanted.may_mean(node));
+    index(&nodes)
+}
+
+impl NodeDirectory {
+    pub fn cached(&self, wanted: &Wanted) -> Index<Identity> {
+        cached(&self.member, wanted)
+    }
+
+    /// Like [`Self::cached`], from one consistent list. Only that can say "none".
+    pub async fn listed(&self, wanted: &Wanted) -> Result<Index<Identity>, ApiError> {
         let mut found = Vec::new();
         let each = |NodeObject { metadata, spec, .. }| {
-            if wanted(&metadata.name, &spec.provider_id) {
-                let (uid, provider_id) = (metadata.uid.into(), spec.provider_id.into());
-                found.push(Identity { name: metadata.name, uid, provider_id });
-            }
+            let (uid, provider_id) = (metadata.uid.into(), spec.provider_id.into());
+            found.extend(
+                Some(Identity { name: metadata.name, uid, provider_id })
+                    .filter(|node| wanted.may_mean(node)),
+            );
         };
         let params = ListParams::default().limit(PAGE_SIZE);
         self.lane.list(&resource::<v1::Node>(None), params, each).await?;
-        Ok(found)
-    }
-
-    /// The name and UID of each node with this provider ID. Only a consistent list can say "none".
-    pub async fn with_provider_id(&self, id: &str) -> Result<Vec<(String, String)>, ApiError> {
-        let has_id = |_: &str, provider_id: &str| provider_id == id;
-        let mut found = self.cached(has_id);
-        if found.is_empty() {
-            found = self.listed(has_id).await?;
-        }
-        Ok(found.into_iter().map(|node| (node.name, node.uid)).collect())
+        Ok(index(&found))
     }
 }
 

@@ -6,11 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::ResourceExt;
 use kube::api::{ListParams, Preconditions};
 use kube::core::Request;
-use lastcall_api::{MEMBER_LABEL, MemberInfo};
-use lastcall_rules::peers::{Peer, Peers};
+use lastcall_api::MEMBER_LABEL;
+use lastcall_rules::peers::{Peer, Peers, stated};
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::warn;
@@ -18,6 +17,8 @@ use tracing::warn;
 use super::SharedMember;
 use super::api::{ApiError, Lane, Outage, resource};
 use super::batch::SharedRead;
+use super::lease::LeaseObject;
+use super::membership::Held;
 use super::watch::{Store, Watcher};
 use crate::sync::lock;
 
@@ -48,12 +49,16 @@ impl Roster {
         lock(&self.watched).names()
     }
 
+    pub fn silent(&self) -> Option<String> {
+        lock(&self.watched).silent(self.member.moment()).map(str::to_owned)
+    }
+
     /// The members' names, from a consistent list.
     pub async fn list(&self) -> Result<Vec<String>, ApiError> {
         let list = async {
             let mut names = Vec::new();
             let params = ListParams::default().labels(MEMBER_LABEL);
-            let each = |lease: Lease| names.push(lease.name_any());
+            let each = |lease: LeaseObject| names.push(lease.metadata.name);
             self.lane.list(&self.leases, params, each).await.map(|_| names)
         };
         self.listed.get(list).await
@@ -67,12 +72,12 @@ impl Roster {
     pub async fn reap(
         self: Arc<Self>,
         lane: Lane,
-        own: watch::Receiver<Option<String>>,
+        own: watch::Receiver<Option<Held>>,
     ) -> Infallible {
         let mut outage = Outage::of("delete a dead member's Lease");
         loop {
             sleep(REAP_INTERVAL).await;
-            let own = own.borrow().clone();
+            let own = own.borrow().clone().map(|held| held.name);
             let dead = lock(&self.watched)
                 .dead(self.member.moment())
                 .find(|(name, _)| Some(*name) != own.as_deref())
@@ -100,28 +105,27 @@ struct PeerStore<'a> {
 }
 
 impl Store for PeerStore<'_> {
-    type Object = Lease;
+    type Object = LeaseObject;
     const WHAT: &'static str = "Leases";
 
-    fn version(lease: &Lease) -> &str {
-        lease.metadata.resource_version.as_deref().unwrap_or_default()
+    fn version(lease: &LeaseObject) -> &str {
+        &lease.metadata.resource_version
     }
 
     fn begin_list(&mut self) {
         self.listed = Some(BTreeSet::new());
     }
 
-    fn apply(&mut self, lease: Lease) {
+    fn apply(&mut self, lease: LeaseObject) {
         let Roster { member, watched, .. } = self.roster;
-        let info = MemberInfo::of(&lease).unwrap_or_default();
-        let stated = |millis, ours| if millis == 0 { ours } else { Duration::from_millis(millis) };
+        let info = lease.info();
         let peer = Peer {
-            uid: lease.uid().unwrap_or_default(),
+            uid: lease.metadata.uid.clone(),
             resource_version: Self::version(&lease).to_owned(),
             lease_duration: stated(info.lease_duration_millis, member.settings.lease_duration),
             commit_bound: stated(info.commit_bound_millis, member.settings.commit_bound),
         };
-        let name = lease.name_any();
+        let name = lease.metadata.name;
         lock(watched).observe(&name, peer, member.moment());
         if let Some(listed) = &mut self.listed {
             listed.insert(name);
@@ -133,8 +137,8 @@ impl Store for PeerStore<'_> {
         lock(&self.roster.watched).retain(|name| listed.contains(name));
     }
 
-    fn delete(&mut self, lease: Lease) {
-        let deleted = lease.name_any();
+    fn delete(&mut self, lease: LeaseObject) {
+        let deleted = lease.metadata.name;
         lock(&self.roster.watched).retain(|name| name != deleted);
     }
 }

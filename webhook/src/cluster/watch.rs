@@ -1,5 +1,5 @@
 //! List, then watch. Unlike kube's watcher, every list has a deadline, a silent watch is noticed
-//! within seconds, and objects need not carry full metadata.
+//! within seconds, objects need not carry full metadata, and one that cannot be read stops nothing.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -8,10 +8,11 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::core::Request;
+use lastcall_api::list::{Item, Odd};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::api::{ApiError, Lane, Outage, within};
+use super::api::{ApiError, Lane, MAX_ANSWER_BYTES, Outage, within};
 
 /// A page is held in memory whole, and a node is about 10 KB.
 pub const PAGE_SIZE: u32 = 100;
@@ -28,11 +29,21 @@ pub trait Store {
 
     fn version(object: &Self::Object) -> &str;
     /// A consistent list begins. It is newer than anything applied so far.
-    fn begin_list(&mut self);
+    fn begin_list(&mut self) {}
     fn apply(&mut self, object: Self::Object);
     /// Whatever was not applied since the list began is gone.
-    fn end_list(&mut self);
+    fn end_list(&mut self) {}
     fn delete(&mut self, object: Self::Object);
+
+    /// In place of `apply`, for an object that cannot be read.
+    fn apply_odd(&mut self, odd: &Odd) {
+        tracing::warn!("skipping one of {}: {odd}", Self::WHAT);
+    }
+
+    fn delete_odd(&mut self, _: &Odd) {}
+
+    /// Told of each failure, and of each watch or list that ends well.
+    fn ended(&mut self, _error: Option<&ApiError>) {}
 }
 
 #[derive(Clone)]
@@ -49,15 +60,29 @@ impl Watcher {
     }
 
     /// Keeps the store up to date with the objects that `params` selects.
-    pub async fn keep<S: Store>(
+    pub async fn keep<S: Store>(&self, of: &Request, params: ListParams, store: S) -> Infallible {
+        self.keep_from(None, of, params, store).await
+    }
+
+    /// The same without a first list. The API server sends what its cache has, which may be old.
+    pub async fn keep_from_cache<S: Store>(
         &self,
+        of: &Request,
+        params: ListParams,
+        store: S,
+    ) -> Infallible {
+        self.keep_from(Some("0".to_owned()), of, params, store).await
+    }
+
+    async fn keep_from<S: Store>(
+        &self,
+        mut version: Option<String>,
         of: &Request,
         params: ListParams,
         mut store: S,
     ) -> Infallible {
         let mut outage = Outage::of(format!("watch {}", S::WHAT));
         let mut has_listed = false;
-        let mut version = None;
         let mut retry = FIRST_RETRY;
         loop {
             let began = Instant::now();
@@ -67,6 +92,7 @@ impl Watcher {
             } else {
                 self.watch(of, &params, &mut store, &mut version).await
             };
+            store.ended(result.as_ref().err());
             match result {
                 Ok(()) if listing => {
                     outage.worked();
@@ -95,8 +121,17 @@ impl Watcher {
         store: &mut S,
     ) -> Result<String, ApiError> {
         store.begin_list();
-        let version =
-            self.lane.list(of, params.clone().limit(PAGE_SIZE), |o| store.apply(o)).await?;
+        let each = |item: Result<S::Object, Box<Odd>>| {
+            match item {
+                Ok(object) => store.apply(object),
+                Err(odd) => store.apply_odd(&odd),
+            }
+            Ok(())
+        };
+        let version = self
+            .lane
+            .list_items(of, params.clone().limit(PAGE_SIZE), MAX_ANSWER_BYTES, each)
+            .await?;
         store.end_list();
         Ok(version)
     }
@@ -119,19 +154,25 @@ impl Watcher {
         let client = &self.lane.client;
 
         within(Duration::from_secs(self.seconds.into()) + OVERDUE, async {
-            let events = client.request_events::<S::Object>(request).await;
+            let events = client.request_events::<Item<S::Object>>(request).await;
             let mut events = pin!(events.map_err(ApiError::broken)?);
             loop {
                 let status = match events.try_next().await {
                     Ok(None) => return Ok(()),
-                    Ok(Some(WatchEvent::Added(object) | WatchEvent::Modified(object))) => {
-                        *version = Some(S::version(&object).to_owned());
-                        store.apply(object);
+                    Ok(Some(WatchEvent::Added(item) | WatchEvent::Modified(item))) => {
+                        *version = Some(version_of::<S>(&item));
+                        match item.0 {
+                            Ok(object) => store.apply(object),
+                            Err(odd) => store.apply_odd(&odd),
+                        }
                         continue;
                     }
-                    Ok(Some(WatchEvent::Deleted(object))) => {
-                        *version = Some(S::version(&object).to_owned());
-                        store.delete(object);
+                    Ok(Some(WatchEvent::Deleted(item))) => {
+                        *version = Some(version_of::<S>(&item));
+                        match item.0 {
+                            Ok(object) => store.delete(object),
+                            Err(odd) => store.delete_odd(&odd),
+                        }
                         continue;
                     }
                     Ok(Some(WatchEvent::Bookmark(bookmark))) => {
@@ -146,9 +187,18 @@ impl Watcher {
                     *version = None;
                     return Ok(());
                 }
+                // The resource itself is gone. If it comes back, its objects may not.
+                version.take_if(|_| status.code == 404);
                 return Err(ApiError::Refused(status));
             }
         })
         .await
     }
+}
+
+fn version_of<S: Store>(item: &Item<S::Object>) -> String {
+    item.0.as_ref().map_or_else(
+        |odd| odd.metadata.resource_version.clone(),
+        |object| S::version(object).to_owned(),
+    )
 }

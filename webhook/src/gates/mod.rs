@@ -30,4 +30,7 @@ pub trait Gate: Send + Sync + 'static {
         &self,
         review: &Review<Self::Subject>,
     ) -> impl Future<Output = Answer<Self::Reason>> + Send;
+
+    /// A review got no answer that the API server will act on, so the failure policy decided.
+    fn missed_one(&self) {}
 }

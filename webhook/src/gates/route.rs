@@ -1,7 +1,7 @@
 //! What every gate's route does around the gate's decision.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::{Request, State};
@@ -16,6 +16,9 @@ use crate::audit::metrics::{Decision, GateMetrics};
 use crate::audit::{Admission, Audit};
 use crate::cluster::nodes::NodeScope;
 use crate::http::{BodyBudget, Cause, Refusal, Stranger};
+
+/// The API server waits 3 s for an answer, and some of that passes before a review gets here.
+const SURELY_IN_TIME: Duration = Duration::from_millis(2500);
 
 pub struct Gates {
     routes: Router,
@@ -63,6 +66,7 @@ async fn admit<G: Gate>(
         let message = "this route needs the API server's client certificate";
         return Err(Refusal::new(Cause::Forbidden, message));
     }
+    let mut unanswered = Unanswered { gate: Some(&route.gate), since: Instant::now() };
     let body = route.bodies.read(request.into_body(), MAX_REVIEW_BYTES).await?;
     let started = Instant::now();
     let review = review::decode::<G::Subject>(&body, &route.scope);
@@ -74,10 +78,20 @@ async fn admit<G: Gate>(
     // A decision may wait for the API server, and must not hold the body meanwhile.
     drop(body);
     let Review { uid, user, dry_run, subject } = review?;
-    let Some(subject) = subject else { return Ok(answer::pass(&uid)) };
+    let Some(subject) = subject else {
+        unanswered.gate = None;
+        return Ok(answer::pass(&uid));
+    };
     let review = Review { uid, user, dry_run, subject };
 
     let answer = route.gate.decide(&review).await;
+    // An allowed placement is in the ledger. A denial that comes too late is in nothing.
+    if dry_run
+        || answer.decision() != Decision::Denied
+        || unanswered.since.elapsed() < SURELY_IN_TIME
+    {
+        unanswered.gate = None;
+    }
     let admission = Admission {
         metrics: &route.metrics,
         decision: answer.decision(),
@@ -91,4 +105,16 @@ async fn admit<G: Gate>(
     };
     admission.record();
     answer.into_response(&review.uid, review.subject.node())
+}
+
+/// Tells the gate however a review goes undecided: refused, or dropped with its connection.
+struct Unanswered<'a, G: Gate> {
+    gate: Option<&'a G>,
+    since: Instant,
+}
+
+impl<G: Gate> Drop for Unanswered<'_, G> {
+    fn drop(&mut self) {
+        self.gate.inspect(|gate| gate.missed_one());
+    }
 }

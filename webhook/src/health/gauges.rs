@@ -9,9 +9,7 @@ pub fn read(health: &Health) -> Vec<Reading> {
     let count = |count: usize| f64::from(u32::try_from(count).unwrap_or(u32::MAX));
     let mut gauges = health.member.with(|member, now| {
         let now = now.moment;
-        let protecting = member.warmth.is_warm(now) && member.may_allow(now);
         vec![
-            ("protecting", "1 while this member is warm and holds its Lease", protecting.into()),
             (
                 "ledger_entries",
                 "Placements that may still be stored",
@@ -19,7 +17,7 @@ pub fn read(health: &Health) -> Vec<Reading> {
             ),
             (
                 "ledger_overflowing",
-                "1 while a placement is missing from the full ledger",
+                "1 while a placement is missing from the ledger",
                 (!member.ledger.is_complete(now)).into(),
             ),
             (
@@ -39,6 +37,12 @@ pub fn read(health: &Health) -> Vec<Reading> {
     let unplaced = health.unplaced.longest(health.member.moment());
     let longest_wait = Duration::from_secs(unplaced.first().map_or(0, |pod| pod.seconds));
     gauges.extend([
+        ("protecting", "1 while this member can give verdicts", health.problem().is_none().into()),
+        (
+            "unreadable_clearances",
+            "Stored clearances that cannot be read",
+            count(health.clearances.odd_count()),
+        ),
         (
             "unplaced_pods",
             "Pods that were denied a node and still have none",

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use lastcall_api::{Gates, MemberInfo};
 use lastcall_certs::Certificates;
+use lastcall_rules::Checks;
 
 pub use self::probes::routes;
 use crate::audit::Audit;
@@ -21,7 +22,7 @@ use crate::reports::unplaced::Unplaced;
 
 const STUCK_NODES_NAMED: usize = 20;
 
-/// The parts that it reads. It changes none of them.
+/// The parts that it reads.
 pub struct Health {
     pub member: SharedMember,
     pub membership: Arc<Membership>,
@@ -37,6 +38,39 @@ pub struct Health {
 }
 
 impl Health {
+    /// Why no verdict can be had from this replica, if none can.
+    pub fn problem(&self) -> Option<String> {
+        let own = self.member.with(|member, now| {
+            if !member.may_allow(now.moment) {
+                Some("it does not hold its Lease, or has not loaded the clearances and nodes")
+            } else if !member.warmth.is_warm(now.moment) {
+                Some("its canary has not passed for a whole commit bound")
+            } else {
+                member.may_have_missed(now.moment).then_some(
+                    "it could not note a placement: it turned a review away, or its ledger is full",
+                )
+            }
+        });
+        let watch_error = || self.clearances.watch_error(self.member.moment());
+        let cause = (own.map(str::to_owned))
+            .or_else(|| watch_error().map(|error| format!("it cannot watch clearances: {error}")))
+            .or_else(|| {
+                self.roster
+                    .silent()
+                    .map(|peer| format!("verdicts wait for member {peer}, which has fallen silent"))
+            });
+        self.member.with(|member, now| {
+            if cause.is_some() {
+                // That explains the scale-downs that went unchecked, and they say nothing once it is over.
+                member.checks = Checks::default();
+            }
+            let failing = member.checks.are_failing(now.moment);
+            cause.or_else(|| {
+                failing.then(|| "most recent scale-downs got no verdict in time".to_owned())
+            })
+        })
+    }
+
     pub fn describe(&self) -> MemberInfo {
         let millis =
             |d: Duration| u64::try_from(d.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
@@ -56,6 +90,7 @@ impl Health {
             canary_namespace: self.canary.namespace.clone(),
             warm,
             leaving: self.shutdown.is_draining(),
+            problem: self.problem(),
             canary_error: self.canary.error(),
             certificate: self.certificates.serving_pem(),
             certificate_error: self.certificates.problem(),

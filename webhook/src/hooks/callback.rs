@@ -9,6 +9,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{delete, post};
 use axum::{Json, Router};
 use lastcall_client::{Error, NodeClearanceSpec, Outcome, Reason, Verdict};
+use lastcall_rules::identity::Match;
 use lastcall_rules::text::{is_object_name, plain};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -18,6 +19,7 @@ use tokio::time::{Instant, timeout_at};
 use super::Desk;
 use super::auth::Gatekeeper;
 use crate::cluster::api::{Lane, describe};
+use crate::cluster::nodes::{Identity, Wanted};
 use crate::http::{BodyBudget, Cause, Refusal};
 
 const MAX_BODY_BYTES: usize = 16 << 10;
@@ -137,16 +139,19 @@ async fn ask(
     if let Some(id) = provider_id {
         let started = Instant::now();
         let deadline = started + Duration::from_secs(spec.timeout_seconds.unsigned_abs().into());
-        let found = match timeout_at(deadline, desk.nodes.with_provider_id(&id)).await {
-            Ok(Ok(found)) => found,
-            Ok(Err(error)) => return Ok(unknown("", Reason::ApiFailed, &error.to_string())),
-            Err(_) => {
-                return Ok(unknown("", Reason::ApiFailed, "the nodes were not listed in time"));
-            }
-        };
-        let id = plain(&id, 256);
-        match found.as_slice() {
-            [] => {
+        let wanted = Wanted::new([&*id]);
+        let mut nodes = desk.nodes.cached(&wanted);
+        if matches!(nodes.find_id(&id), Match::None) {
+            nodes = match timeout_at(deadline, desk.nodes.listed(&wanted)).await {
+                Ok(Ok(listed)) => listed,
+                Ok(Err(error)) => return Ok(unknown("", Reason::ApiFailed, &error.to_string())),
+                Err(_) => {
+                    return Ok(unknown("", Reason::ApiFailed, "the nodes were not listed in time"));
+                }
+            };
+        }
+        match (nodes.find_id(&id), plain(&id, 256)) {
+            (Match::None, id) => {
                 let message = format!("no node has provider ID {id}");
                 return Ok(Outcome::without_clearance(
                     "",
@@ -155,18 +160,27 @@ async fn ask(
                     message,
                 ));
             }
-            [(name, uid)] => {
-                spec.node_name.clone_from(name);
-                spec.node_uid.get_or_insert_with(|| uid.clone());
-            }
-            [(one, _), (other, _), ..] => {
+            (Match::One(node), _) => aim_at(&mut spec, node),
+            (Match::Unsure([one, other, ..]), id) => {
+                let (one, other) = (&one.name, &other.name);
                 return Err(malformed(format!(
                     "nodes {one} and {other} both have provider ID {id}; give nodeName"
+                )));
+            }
+            (Match::Unsure(_), id) => {
+                return Err(malformed(format!(
+                    "{id} is not enough to tell a node by; give the whole provider ID"
                 )));
             }
         }
         let spent = i32::try_from(started.elapsed().as_secs()).unwrap_or(i32::MAX);
         spec.timeout_seconds = spec.timeout_seconds.saturating_sub(spent).max(1);
+    } else if desk.nodes.member.with(|member, _| member.nodes.get(&spec.node_name).is_none()) {
+        // An instance ID is a valid name too.
+        let nodes = desk.nodes.cached(&Wanted::new([&*spec.node_name]));
+        if let Match::One(node) = nodes.find(&spec.node_name) {
+            aim_at(&mut spec, node);
+        }
     }
     let node = spec.node_name.clone();
     match desk.client.clear(spec).await {
@@ -174,6 +188,11 @@ async fn ask(
         Err(Error::Invalid(why)) => Err(malformed(why)),
         Err(error) => Ok(unknown(&node, Reason::ApiFailed, &describe(error))),
     }
+}
+
+fn aim_at(spec: &mut NodeClearanceSpec, node: &Identity) {
+    spec.node_name.clone_from(&node.name);
+    spec.node_uid.get_or_insert_with(|| node.uid.clone());
 }
 
 async fn release(

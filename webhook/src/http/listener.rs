@@ -62,9 +62,12 @@ impl Shutdown {
     }
 }
 
+type WhenFull = Box<dyn Fn() + Send + Sync>;
+
 pub struct Listener {
     socket: TcpListener,
     tls: Option<watch::Receiver<Arc<Tls>>>,
+    when_full: WhenFull,
 }
 
 struct Server {
@@ -73,6 +76,7 @@ struct Server {
     routes: Router,
     shutdown: Shutdown,
     refusals: RefusalCounter,
+    when_full: WhenFull,
 }
 
 impl Listener {
@@ -90,7 +94,7 @@ impl Listener {
                 bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))
             }
         };
-        Ok(Self { socket: socket?, tls: None })
+        Ok(Self { socket: socket?, tls: None, when_full: Box::new(|| {}) })
     }
 
     pub fn with_tls(
@@ -107,24 +111,36 @@ impl Listener {
         Self { tls: Some(tls), ..self }
     }
 
+    /// Called for each connection or request that is turned away unread, for want of room.
+    pub(crate) fn when_full(self, notice: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { when_full: Box::new(notice), ..self }
+    }
+
     /// Returns once `shutdown` has closed and the last request is answered.
     pub async fn serve(self, routes: Router, shutdown: Shutdown, refusals: RefusalCounter) {
-        let server = Arc::new(Server { tls: self.tls, http: http(), routes, shutdown, refusals });
+        let Self { socket, tls, when_full } = self;
+        let server = Arc::new(Server { tls, http: http(), routes, shutdown, refusals, when_full });
         let connections = Connections::default();
         let tasks = TaskTracker::new();
         while let Some(accepted) =
-            server.shutdown.closing.run_until_cancelled(self.socket.accept()).await
+            server.shutdown.closing.run_until_cancelled(socket.accept()).await
         {
             match accepted.map(|(stream, peer)| (stream, connections.enter(peer.ip()))) {
                 Ok((stream, Some(slot))) => {
                     drop(tasks.spawn(Arc::clone(&server).greet(stream, slot)));
                 }
-                Ok((_, None)) => server.refusals.count(Cause::TooManyConnections),
+                Ok((_, None)) => {
+                    (server.when_full)();
+                    server.refusals.count(Cause::TooManyConnections);
+                }
                 // Out of file descriptors, most likely. Spinning would not free one.
-                Err(_) => sleep(Duration::from_millis(50)).await,
+                Err(_) => {
+                    (server.when_full)();
+                    sleep(Duration::from_millis(50)).await;
+                }
             }
         }
-        drop(self.socket);
+        drop(socket);
         tasks.close();
         tasks.wait().await;
     }
@@ -193,6 +209,7 @@ impl Server {
     ) -> Result<Response, Infallible> {
         let is_http1 = request.version() < Version::HTTP_2;
         let mut response = if over_the_limit {
+            (self.when_full)();
             let message = format!(
                 "too many connections: at most {MAX_CONNECTIONS}, and {MAX_PER_PEER} from one address"
             );

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::audit::{About, Audit, Event, EventReason, MAX_OTHERS, Once};
+use crate::audit::{About, Audit, Event, EventReason, Once};
 use crate::clearance::{Clearances, Cover};
 use crate::cluster::SharedMember;
 use crate::cluster::api::ApiError;
@@ -18,17 +18,21 @@ use crate::cluster::pods::{Phases, PodLister};
 use crate::supervisor::Supervisor;
 
 const MAX_REMOVALS_WAITING: usize = 5000;
+/// As many as a kubelet runs. More are only counted.
+const PODS_NAMED: usize = 250;
 /// Kubernetes deletes a removed node's pods after about 40 s, so there is no use in trying longer.
 const ATTEMPTS: u32 = 10;
 const RETRY: Duration = Duration::from_secs(3);
 /// An autoscaler may delete a node before the watch has brought this member the verdict.
 const VERDICT_LAG: Duration = Duration::from_secs(1);
-/// Verdicts list pods too, and a mass removal must leave room for them.
-static LISTING: Semaphore = Semaphore::const_new(2);
+/// Where each list would be a scan, these share one sweep.
+const LISTS_AT_ONCE: usize = 512;
 
+#[derive(Default)]
 struct Lost {
-    pod: PodId,
-    owner: Option<String>,
+    count: u64,
+    /// Each with its owner.
+    named: Vec<(PodId, Option<String>)>,
 }
 
 pub struct Losses {
@@ -39,6 +43,7 @@ pub struct Losses {
     supervisor: Supervisor,
     /// A permit for each removed node whose pods have yet to be listed.
     removals: Arc<Semaphore>,
+    listing: Semaphore,
 }
 
 impl Losses {
@@ -49,8 +54,9 @@ impl Losses {
         audit: Arc<Audit>,
         supervisor: Supervisor,
     ) -> Self {
-        let removals = Arc::new(Semaphore::new(MAX_REMOVALS_WAITING));
-        Self { member, pods, clearances, audit, supervisor, removals }
+        let (removals, listing) =
+            (Arc::new(Semaphore::new(MAX_REMOVALS_WAITING)), Semaphore::new(LISTS_AT_ONCE));
+        Self { member, pods, clearances, audit, supervisor, removals, listing }
     }
 
     pub fn node_removed(self: &Arc<Self>, name: &str, node: Node) {
@@ -79,41 +85,33 @@ impl Losses {
                 info!(node = name, "node removed without a clearance");
             }
             match lost {
-                Ok(lost) => {
-                    for lost in lost {
-                        losses.report(&name, lost, cover.as_ref());
-                    }
-                }
+                Ok(lost) if lost.count > 0 => losses.claim(name, &node, lost, cover),
+                Ok(_) => {}
                 Err(error) => {
-                    warn!(node = name, error = error.to_string(), "cannot look for lost pods");
+                    warn!(node = name, error = error.to_string(), "cannot look for lost pods")
                 }
             }
             drop(place);
         });
     }
 
-    async fn list_with_retries(
-        &self,
-        node: &str,
-        noticed: Timestamp,
-    ) -> Result<Vec<Lost>, ApiError> {
+    async fn list_with_retries(&self, node: &str, noticed: Timestamp) -> Result<Lost, ApiError> {
         let (member, name) = (self.member.clone(), node.to_owned());
-        let collect = move |lost: &mut Vec<Lost>, pod: &Pod| {
+        let collect = move |lost: &mut Lost, pod: &Pod| {
             let name_is_reused = || member.with(|member, _| member.nodes.get(&name).is_some());
             // Clocks differ, so a pod's time alone must not excuse it: the last pod is the one that matters.
             let was_there = pod.arrived_at().is_none_or(|at| at <= noticed) || !name_is_reused();
-            if was_there
-                && lost.len() < MAX_OTHERS
-                && member.settings.workload.is_workload(pod, noticed)
-            {
-                let owner = pod.controller().map(|o| plain(&format!("{} {}", o.kind, o.name), 320));
-                lost.push(Lost { pod: pod.id(), owner });
+            if was_there && member.settings.workload.is_workload(pod, noticed) {
+                lost.count += 1;
+                let owner =
+                    || pod.controller().map(|o| plain(&format!("{} {}", o.kind, o.name), 320));
+                lost.named.extend((lost.named.len() < PODS_NAMED).then(|| (pod.id(), owner())));
             }
         };
         let mut attempt = 1;
         loop {
-            let turn = LISTING.acquire().await;
-            match self.pods.fold(node, Phases::Unfinished, collect.clone()).await {
+            let turn = self.listing.acquire().await;
+            match Box::pin(self.pods.fold(node, Phases::Unfinished, collect.clone())).await {
                 Err(_) if attempt < ATTEMPTS => attempt += 1,
                 listed => return listed,
             }
@@ -122,32 +120,50 @@ impl Losses {
         }
     }
 
-    fn report(&self, node: &str, Lost { pod, owner }: Lost, cover: Option<&Cover>) {
-        let explanation = match cover {
-            None => {
-                "The node had no clearance. Have whatever removed it ask lastcall first".to_owned()
-            }
-            Some(Cover { clearance, full: false }) => format!(
-                "The node had clearance {clearance} from the taint gate, which leaves the pods that \
-             the autoscaler knew of to its drain. Check that drain"
-            ),
-            Some(Cover { clearance, full: true }) => format!(
-                "The node had clearance {clearance}, so the pod was exempt or its placement failed \
-             open. Run `kubectl lastcall doctor`, and consider strict mode"
-            ),
-        };
-        let owned_by = owner.as_deref().unwrap_or("no owner");
+    /// Every member finds the same pods. The one whose event on the node is stored reports them,
+    /// so each is counted once however many of their own events there is room for.
+    fn claim(&self, name: String, node: &Node, lost: Lost, cover: Option<Cover>) {
+        let (count, explanation) = (lost.count, explain(cover.as_ref()));
+        let pods = if count == 1 { "pod" } else { "pods" };
         let message =
-            format!("node {node} was deleted with pod {pod} ({owned_by}) on it. {explanation}");
-        let event = Event::new(EventReason::PodLost, About::Pod(pod.clone()), node, &message);
-
-        let identity = format!("lost {}", pod.uid.as_deref().unwrap_or_default());
-        let (counter, node) = (self.audit.metrics.pods_lost(cover.is_some()), node.to_owned());
-        let clearance = cover.map(|cover| cover.clearance.clone());
+            format!("node {name} was deleted with {count} workload {pods} on it. {explanation}");
+        let event = Event::new(EventReason::WorkloadLost, About::Node, &name, &message);
+        let audit = Arc::clone(&self.audit);
         let report = Box::new(move || {
-            counter.inc();
-            warn!(reason = "PodLost", node, pod = pod.to_string(), owner, clearance, "{message}");
+            audit.metrics.pods_lost(cover.is_some()).inc_by(count);
+            let clearance = cover.map(|cover| cover.clearance);
+            for (pod, owner) in lost.named {
+                let owned_by = owner.as_deref().unwrap_or("no owner");
+                let message = format!(
+                    "node {name} was deleted with pod {pod} ({owned_by}) on it. {explanation}"
+                );
+                warn!(
+                    reason = "PodLost",
+                    node = name,
+                    pod = pod.to_string(),
+                    owner,
+                    clearance,
+                    "{message}"
+                );
+                audit
+                    .events
+                    .push(Event::new(EventReason::PodLost, About::Pod(pod), &name, &message), None);
+            }
         });
-        self.audit.events.push_once(event, Once { identity, report });
+        self.audit.events.push_once(event, Once { identity: format!("lost {}", node.uid), report });
+    }
+}
+
+fn explain(cover: Option<&Cover>) -> String {
+    match cover {
+        None => "The node had no clearance. Have whatever removed it ask lastcall first".to_owned(),
+        Some(Cover { clearance, full: false }) => format!(
+            "The node had clearance {clearance} from the taint gate, which leaves the pods that \
+             the autoscaler knew of to its drain. Check that drain"
+        ),
+        Some(Cover { clearance, full: true }) => format!(
+            "The node had clearance {clearance}, so the pod was exempt or its placement failed \
+             open. Run `kubectl lastcall doctor`, and consider strict mode"
+        ),
     }
 }

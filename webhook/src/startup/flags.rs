@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Parser, ValueEnum, value_parser};
 use kube::core::Selector;
-use lastcall_api::Gates;
+use lastcall_api::{Gates, canary_node};
 use lastcall_rules::history::Retention;
 use lastcall_rules::taint_gate::Policy;
 use lastcall_rules::{Settings, TaintKeys, WorkloadRule, text};
@@ -177,6 +177,10 @@ impl Flags {
             max_taint_age: self.max_taint_age,
             ledger_capacity: self.ledger_capacity as usize,
         }
+    }
+
+    pub fn canary_node(&self) -> String {
+        canary_node(&self.namespace, self.certificates.service_name())
     }
 
     pub fn taint_policy(&self) -> Policy {

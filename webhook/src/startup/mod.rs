@@ -81,6 +81,8 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
 
     let health = Arc::new(wiring.health(certificates.clone()));
     let refusals = &audit.metrics.refusals;
+    let doubter = member.clone();
+    let https = https.when_full(move || doubter.missed_a_placement());
     let serving = https.serve(wiring.routes(), shutdown.clone(), refusals.clone());
     let serving = supervisor.spawn("the HTTPS listener", serving);
     let proxying = proxy.map(|proxy| {

@@ -19,6 +19,7 @@ use crate::cluster::membership::Membership;
 use crate::cluster::nodes::{self, NodeDirectory, NodeReader, NodeScope};
 use crate::cluster::peers::Roster;
 use crate::cluster::pods::PodLister;
+use crate::cluster::sentry::Sentries;
 use crate::cluster::watch::Watcher;
 use crate::gates::Gates;
 use crate::gates::deletion::{DeletionGate, Inspections};
@@ -73,7 +74,12 @@ impl<'a> Wiring<'a> {
             )),
             clearances,
             roster: Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone())),
-            canary: Arc::new(Canary::new(member.clone(), upkeep.clone(), &flags.canary_namespace)),
+            canary: Arc::new(Canary::new(
+                member.clone(),
+                upkeep.clone(),
+                &flags.canary_namespace,
+                flags.canary_node(),
+            )),
             membership: Arc::new(Membership::new(
                 member.clone(),
                 upkeep.clone(),
@@ -114,6 +120,7 @@ impl<'a> Wiring<'a> {
             pods: Arc::clone(&self.pods),
             audit: Arc::clone(&self.audit),
             unplaced: Arc::clone(&self.unplaced),
+            canary_node: self.flags.canary_node(),
         }
     }
 
@@ -202,13 +209,18 @@ impl<'a> Wiring<'a> {
         }
     }
 
-    fn workshop(&self) -> Workshop {
+    fn workshop(&self, watcher: Watcher) -> Workshop {
         let lane = self.lanes.clearances.clone();
         Workshop {
             member: self.member.clone(),
             roster: Arc::clone(&self.roster),
             nodes: NodeReader { lane: lane.clone(), scope: Arc::clone(&self.scope) },
             inspector: self.inspector(&lane),
+            sentries: Sentries::new(
+                watcher,
+                self.lanes.live_reads.clone(),
+                self.member.settings.workload,
+            ),
             lane,
             audit: Arc::clone(&self.audit),
             supervisor: self.supervisor.clone(),
@@ -219,7 +231,7 @@ impl<'a> Wiring<'a> {
 
     pub fn start_tasks(&self, certificates: Certificates) {
         let Self { flags, supervisor: tasks, member, audit, clearances, roster, .. } = self;
-        let (upkeep, lease_names) = (&self.lanes.upkeep, self.membership.names());
+        let (upkeep, leases) = (&self.lanes.upkeep, self.membership.leases());
         let watcher = Watcher::new(upkeep.clone(), flags.lease_duration);
 
         let losses = Arc::new(Losses::new(
@@ -242,9 +254,9 @@ impl<'a> Wiring<'a> {
             nodes::follow(watcher.clone(), member.clone(), scope, node_changed),
         );
         tasks.keep("the watch of Leases", Arc::clone(roster).follow(watcher.clone()));
-        tasks.keep("reaping", Arc::clone(roster).reap(upkeep.clone(), lease_names.clone()));
-        let (store, shop) = (Arc::clone(clearances), Arc::new(self.workshop()));
-        tasks.keep("the watch of clearances", clearance::follow(watcher, store, shop, lease_names));
+        tasks.keep("reaping", Arc::clone(roster).reap(upkeep.clone(), leases.clone()));
+        let (store, shop) = (Arc::clone(clearances), Arc::new(self.workshop(watcher.clone())));
+        tasks.keep("the watch of clearances", clearance::follow(watcher, store, shop, leases));
         let (store, retention) = (Arc::clone(clearances), flags.retention());
         tasks.keep(
             "pruning",

@@ -29,12 +29,37 @@ groups:
           summary: A node was removed with workload still on it.
           description: Run `kubectl lastcall audit --since 1h` to see which pods.
 
+      - alert: LastcallScaleDownsUnchecked
+        expr: sum by (gate) (increase(lastcall_admissions_total{decision="allowed",reason="Unknown"}[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The {{ $labels.gate }} gate let a scale-down through without being able to check it.
+          description: Run `kubectl lastcall doctor`, and `kubectl lastcall audit --since 1h` to see the nodes.
+
+      - alert: LastcallClearanceRevoked
+        expr: sum(increase(lastcall_clearances_revoked_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A pod landed on a node that had been cleared.
+          description: Run `kubectl lastcall audit --since 1h` to see the pod and the node.
+
+      - alert: LastcallClearanceUnreadable
+        expr: max(lastcall_unreadable_clearances) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A stored clearance cannot be read, which can keep its node from being cleared.
+          description: Run `kubectl lastcall doctor` to see which one.
+
       - alert: LastcallPodDeniedForMinutes
         expr: max(lastcall_longest_denial_seconds) > 300
         labels:
           severity: warning
         annotations:
-          summary: A pod has been denied a closed node for over five minutes.
+          summary: A pod that was denied a closed node has had no node for over five minutes.
           description: Run `kubectl lastcall doctor` to see the pod and the node.
 
       - alert: LastcallNodeRefusedRepeatedly

@@ -30,7 +30,7 @@
 {{- if and $v.strict (eq $v.canaryNamespace .Release.Namespace) -}}
 {{- fail (printf "canaryNamespace is %s, which as lastcall's own namespace fails open despite strict: install into a namespace of its own" $v.canaryNamespace) -}}
 {{- end -}}
-{{- if and $v.strict (eq (int $v.replicaCount) 0) -}}
+{{- if and $v.strict (eq $v.mode "enforce") (eq (int $v.replicaCount) 0) -}}
 {{- fail "strict with replicaCount 0 would refuse every placement: turn strict off first" -}}
 {{- end -}}
 

@@ -11,7 +11,7 @@ webhooks:
   {{- range $isPod := list false true }}
   - name: {{ if $isCritical }}critical-{{ end }}{{ if $isPod }}pod-{{ end }}placement.lastcall.internal
     {{- include "lastcall.webhook" (dict "root" $ "path" "/admit/placement") | nindent 4 }}
-    failurePolicy: {{ ternary "Fail" "Ignore" (and $v.strict (not $isCritical)) }}
+    failurePolicy: {{ ternary "Fail" "Ignore" (and $v.strict (eq $v.mode "enforce") (not $isCritical)) }}
     rules:
       - apiGroups: [""]
         apiVersions: [v1]

@@ -126,7 +126,7 @@ fn step(
     let now = world.now().moment;
     let watched = Some(&watched).filter(|watched| watched.stage != Stored::Ended);
     let member = &mut world.process(member).member;
-    life.step(event, &mut Surroundings { member, peers: &peers, watched, age, now })
+    life.step(event, &mut Surroundings { member, peers: &peers, watched, age, now, landed: None })
 }
 
 fn mislead(scenario: &Scenario, world: &World, member: usize, leases: Vec<String>) -> Vec<String> {
@@ -178,7 +178,7 @@ fn perform(
             return Event::Pods(tally);
         }
         Action::WriteAck(ack) => world.clearances[clearance].add_ack(ack),
-        Action::WriteVerdict(_) | Action::WriteEnd => {
+        Action::WriteVerdict(_) | Action::WriteEnd(_) => {
             if world.clearances[clearance].set_stage_over(version, stage_after(&action)).is_none() {
                 return Event::Conflict;
             }

@@ -35,6 +35,8 @@ pub struct PlacementGate {
     pub pods: Arc<PodLister>,
     pub audit: Arc<Audit>,
     pub unplaced: Arc<Unplaced>,
+    /// The node in this release's own canaries.
+    pub canary_node: String,
 }
 
 impl Gate for PlacementGate {
@@ -46,13 +48,23 @@ impl Gate for PlacementGate {
     async fn decide(&self, review: &Review<Placement>) -> Answer<Reason> {
         let placement = &review.subject;
         if is_canary(placement) {
-            return Answer::new(Reason::Canary, CANARY_MESSAGE);
+            // Another release must not take this one's answer for proof of its own webhooks.
+            let is_ours = [CANARY_POD, &self.canary_node].contains(&&*placement.node);
+            return if is_ours {
+                Answer::new(Reason::Canary, CANARY_MESSAGE)
+            } else {
+                Reason::NotWorkload.into()
+            };
         }
         match self.admit(placement, &Evidence::default()) {
             Ok(ruling @ Ruling::Allow(_)) => word(&ruling, placement),
             // Boxed, so that the usual placement does not carry the state of API calls around.
             first_try => Box::pin(self.investigate(placement, first_try)).await,
         }
+    }
+
+    fn missed_one(&self) {
+        self.member.missed_a_placement();
     }
 }
 

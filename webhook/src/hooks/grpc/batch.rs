@@ -1,11 +1,12 @@
 //! Clears all the nodes of one deletion, or none.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use lastcall_client::{NodeClearanceSpec, Outcome, Reason, Verdict};
+use lastcall_rules::identity::{Index, Match};
 use lastcall_rules::text::plain;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
@@ -14,7 +15,7 @@ use tonic::{Code, Status};
 
 use super::deletion::{Deletion, Instance};
 use crate::cluster::api::describe;
-use crate::cluster::nodes::Identity;
+use crate::cluster::nodes::{Identity, Wanted};
 use crate::hooks::Desk;
 
 /// Of all deletions together, while they wait for their verdicts.
@@ -63,14 +64,12 @@ impl<'a> Batch<'a> {
 
     async fn find_and_clear(&mut self) -> Result<(), Status> {
         let instances = &self.deletion.nodes;
-        let names = present(instances.iter().map(|instance| &instance.name));
-        let ids = present(instances.iter().map(|instance| &instance.provider_id));
-        let is_meant = |name: &str, id: &str| names.contains(name) || ids.contains(id);
+        let wanted = Wanted::new(instances.iter().flat_map(|i| [&*i.name, &*i.provider_id]));
 
         // The cache will do while it knows each instance and the verdicts bear it out.
-        let cached = self.desk.nodes.cached(is_meant);
-        if instances.iter().all(|instance| cached.iter().any(|node| is_same(instance, node))) {
-            let obstacles = self.ask(cached).await?;
+        let cached = self.desk.nodes.cached(&wanted);
+        if instances.iter().all(|instance| is_known(instance, &cached)) {
+            let obstacles = self.ask(meant(instances, &cached)).await?;
             let is_gone = |outcome: &Outcome| outcome.verdict == Verdict::Gone;
             if obstacles.is_empty() || !obstacles.iter().all(is_gone) {
                 return conclude(obstacles);
@@ -78,10 +77,11 @@ impl<'a> Batch<'a> {
         }
 
         let unlisted = |why: &str| Status::unavailable(format!("cannot list the nodes: {why}"));
-        let mut listed = timeout_at(self.cutoff, self.desk.nodes.listed(is_meant))
+        let listed = timeout_at(self.cutoff, self.desk.nodes.listed(&wanted))
             .await
             .map_err(|_| unlisted("it took too long; raise the autoscaler's grpc_timeout"))?
             .map_err(|error| unlisted(&error.to_string()))?;
+        let mut listed = meant(instances, &listed);
         listed.retain(|node| self.safe.iter().all(|s| s.node_uid.as_ref() != Some(&node.uid)));
         conclude(self.ask(listed).await?)
     }
@@ -131,14 +131,34 @@ impl Drop for Batch<'_> {
     }
 }
 
-/// An empty provider ID must not match the nodes that have none.
-fn present<'a>(keys: impl Iterator<Item = &'a String>) -> HashSet<&'a str> {
-    keys.map(String::as_str).filter(|key| !key.is_empty()).collect()
+/// What its name and its provider ID each mean, unless empty.
+fn matches<'a>(
+    instance: &Instance,
+    nodes: &'a Index<Identity>,
+) -> impl Iterator<Item = Match<'a, Identity>> {
+    let by_name = (!instance.name.is_empty()).then(|| nodes.find(&instance.name));
+    let by_id = (!instance.provider_id.is_empty()).then(|| nodes.find_id(&instance.provider_id));
+    by_name.into_iter().chain(by_id)
 }
 
-fn is_same(instance: &Instance, node: &Identity) -> bool {
-    let agrees = |asked: &str, known: &str| asked.is_empty() || asked == known;
-    agrees(&instance.name, &node.name) && agrees(&instance.provider_id, &node.provider_id)
+fn is_known(instance: &Instance, nodes: &Index<Identity>) -> bool {
+    let mut uid = None;
+    matches(instance, nodes).all(
+        |found| matches!(found, Match::One(node) if *uid.get_or_insert(&node.uid) == &node.uid),
+    )
+}
+
+fn meant(instances: &[Instance], nodes: &Index<Identity>) -> Vec<Identity> {
+    let found =
+        instances.iter().flat_map(|instance| matches(instance, nodes)).flat_map(
+            |found| match found {
+                Match::None => &[],
+                Match::One(node) => std::slice::from_ref(node),
+                Match::Unsure(nodes) => nodes,
+            },
+        );
+    let by_uid: HashMap<&str, &Identity> = found.map(|node| (&*node.uid, node)).collect();
+    by_uid.into_values().cloned().collect()
 }
 
 async fn verdict(desk: &Desk, node: Identity, requester: &str, cutoff: Instant) -> Outcome {
