@@ -61,7 +61,7 @@ impl Cluster {
     /// Like [`Cluster::shared`], with `letFinish` for annotated pods, and for every job in the
     /// namespaces labelled `jobs=finish`. Nodes labelled `audited` are in audit mode.
     pub async fn shared_letting_jobs_finish() -> Self {
-        static SHARED: Shared = OnceCell::const_new();
+        static SHARED: Shared = Shared::new();
         let selector =
             json!({"matchExpressions": [{"key": "jobs", "operator": "In", "values": ["finish"]}]});
         let let_finish = json!({"enabled": true, "jobs": true, "namespaceSelector": selector});

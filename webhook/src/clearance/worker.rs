@@ -185,7 +185,7 @@ impl Worker {
     }
 
     /// An append needs no resource version, so members that acknowledge together do not conflict.
-    async fn append(&self, ack: &Ack) -> Result<NodeClearance, ApiError> {
+    async fn append(&mut self, ack: &Ack) -> Result<NodeClearance, ApiError> {
         let patch = json!([
             {"op": "test", "path": "/metadata/uid", "value": self.uid},
             {"op": "add", "path": "/status/acks/-", "value": status::ack(ack)},
