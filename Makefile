@@ -10,7 +10,7 @@ ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
-.PHONY: build test test-package lint lint-library pin demo chaos model-check crd image
+.PHONY: build test test-nodes test-upgrade dist test-package lint lint-library pin demo chaos model-check crd settings image
 .PHONY: bench bench-quick bench-soak bench-large bench-pool bench-autoscalers
 
 build:
@@ -24,6 +24,23 @@ test: lint
 # Compiles everything again, so it is too slow to be part of `test`.
 test-package: build
 	cargo test --workspace --locked --test package
+
+# The image and the chart in dist/, on real kubelets.
+test-nodes: dist
+	tests/nodes/run $(BIN)/find-tool
+
+# Builds the last release from this repository's history, upgrades from it, and rolls back.
+RELEASED := 20a2b6a
+RELEASED_DIR := $(abspath $(dir $(BIN))released)
+test-upgrade: build
+	mkdir -p $(RELEASED_DIR) && git archive $(RELEASED) | tar -x -C $(RELEASED_DIR)
+	cd $(RELEASED_DIR) && CARGO_BUILD_BUILD_DIR=$(abspath $(dir $(BIN))) CARGO_TARGET_DIR=target \
+		cargo build --workspace --locked --bin lastcall --bin kubectl-lastcall
+	LASTCALL_TEST_RELEASED=$(RELEASED_DIR) cargo test --workspace --locked --test upgrade -- --nocapture
+
+# TARGET is a Rust target, such as aarch64-unknown-linux-gnu. Without it, it is this machine's.
+dist: build
+	deploy/dist "$$($(BIN)/find-tool helm)" $(TARGET)
 
 lint: build lint-library
 	cargo fmt --all --check
@@ -73,6 +90,10 @@ bench-autoscalers:
 
 crd: build
 	$(BIN)/print-crd > deploy/helm/lastcall/files/crd.json
+	$(BIN)/print-crd record > deploy/helm/lastcall/files/record-crd.json
+
+settings: build
+	$(BIN)/write-settings
 
 image:
 	$(ENGINE) build --file deploy/Dockerfile --tag $(IMAGE) .

@@ -58,11 +58,13 @@ fn words(list: &Value) -> Vec<&str> {
 }
 
 #[test]
-fn the_crd_is_the_one_generated_from_the_rust_type() {
-    let file = std::fs::read(chart().join("files/crd.json")).unwrap();
-    let in_chart: Value = serde_json::from_slice(&file).unwrap();
+fn the_crds_are_those_generated_from_the_rust_types() {
+    for (file, crd) in [("crd", lastcall_api::crd()), ("record-crd", lastcall_api::record_crd())] {
+        let file = std::fs::read(chart().join(format!("files/{file}.json"))).unwrap();
+        let in_chart: Value = serde_json::from_slice(&file).unwrap();
 
-    assert!(in_chart == json!(lastcall_api::crd()), "run `make crd`");
+        assert!(in_chart == json!(crd), "run `make crd`");
+    }
 }
 
 #[test]
@@ -90,6 +92,11 @@ async fn a_bad_value_is_refused_by_name() {
         (json!({"replicas": 3}), "replicas"),
         (json!({"taintGate": {"enabeld": false}}), "enabeld"),
         (json!({"mode": "enforcing"}), "mode"),
+        (json!({"enforceOn": "pool in (a"}), "enforceOn is"),
+        (json!({"enforceOn": "pool: batch"}), "enforceOn is"),
+        (json!({"enforceOn": "a=b,"}), "enforceOn is"),
+        (json!({"webhookTimeoutSeconds": 2}), "webhookTimeoutSeconds"),
+        (json!({"letFinish": {"jobs": true}}), "letFinish.enabled"),
         (json!({"strict": "yes"}), "strict"),
         (json!({"commitBound": 40}), "commitBound"),
         (json!({"maxTaintAge": "15 minutes"}), "maxTaintAge"),
@@ -123,13 +130,13 @@ async fn only_strict_fails_closed_and_never_on_every_node_update() {
     let (fail, ignore) = ("Fail", "Ignore");
     let gate = |strict, gate| json!({"strict": strict, "taintGate": gate});
     // The policies are for ordinary placements, critical placements, and taints. Each kind of
-    // placement has a webhook for bindings and one for new pods.
+    // placement has a webhook for bindings and one for new pods. The deletion gate always fails open.
     for (kubernetes, values, policies) in [
         ("1.34.0", json!({}), vec![ignore, ignore, ignore]),
         ("1.34.0", json!({"strict": true}), vec![fail, ignore, fail]),
         ("v1.28.3-eks-4f4795d", json!({"strict": true}), vec![fail, ignore, fail]),
         ("1.27.9", json!({"strict": true}), vec![fail, ignore, ignore]),
-        ("1.34.0", json!({"strict": true, "mode": "audit"}), vec![fail, ignore, ignore]),
+        ("1.34.0", json!({"strict": true, "mode": "audit"}), vec![ignore, ignore, ignore]),
         ("1.34.0", gate(true, json!({"strict": false})), vec![fail, ignore, ignore]),
         ("1.34.0", gate(false, json!({"strict": true})), vec![ignore, ignore, fail]),
         ("1.34.0", gate(true, json!({"enabled": false})), vec![fail, ignore]),
@@ -137,7 +144,7 @@ async fn only_strict_fails_closed_and_never_on_every_node_update() {
         let rendered = render_for(kubernetes, values.clone()).await;
 
         let found: Vec<_> = rendered.webhooks().map(|webhook| &webhook["failurePolicy"]).collect();
-        let wanted = [&[policies[0]; 2], &[policies[1]; 2], &policies[2..]].concat();
+        let wanted = [&[policies[0]; 2], &[policies[1]; 2], &policies[2..], &[ignore]].concat();
         assert_eq!(found, wanted, "{kubernetes} {values}");
     }
 }
@@ -149,7 +156,48 @@ async fn no_match_condition_is_evaluated_for_a_binding() {
     let unconditional = rendered.webhooks().filter(|webhook| webhook["matchConditions"].is_null());
     let resources: Vec<_> =
         unconditional.map(|webhook| &webhook["rules"][0]["resources"]).collect();
-    assert_eq!(resources, [&json!(["pods/binding", "bindings"]); 2]);
+    let bindings = json!(["pods/binding", "bindings"]);
+    assert_eq!(resources, [&bindings, &bindings, &json!(["nodeclaims"])]);
+}
+
+#[tokio::test]
+async fn the_values_that_operators_expect_do_what_they_say() {
+    let lost_node = json!({"key": "node.kubernetes.io/unreachable", "operator": "Exists"});
+    let rendered = render(json!({
+        "enabled": true,
+        "global": {"imageRegistry": "mirror.example"},
+        "image": {"repository": "registry.example:5000/tools/lastcall", "tag": "1"},
+        "crds": {"install": false},
+        "tests": {"enabled": false},
+        "serviceAccount": {"annotations": {"a": "b"}},
+        "podSecurityContext": {"runAsUser": null, "runAsGroup": null},
+        "securityContext": {"runAsNonRoot": true},
+        "tolerations": [lost_node],
+        "webhookTimeoutSeconds": 10,
+    }))
+    .await;
+    let renamed = render(json!({"fullnameOverride": "guard"})).await;
+
+    let (pod, container) = (rendered.pod(), &rendered.pod()["containers"][0]);
+    assert_eq!(container["image"], "mirror.example/tools/lastcall:1");
+    assert!(rendered.all("CustomResourceDefinition").is_empty());
+    assert!(!json!(rendered.0).to_string().contains("lastcall-doctor"));
+    assert_eq!(rendered.get("ServiceAccount", "lastcall")["metadata"]["annotations"]["a"], "b");
+    assert_eq!(
+        pod["securityContext"],
+        json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}})
+    );
+    assert_eq!(container["securityContext"]["runAsNonRoot"], true);
+    let waits: Vec<_> =
+        items(&pod["tolerations"]).map(|one| one["tolerationSeconds"].as_u64()).collect();
+    assert_eq!(waits, [None, Some(20)]);
+    assert!(rendered.webhooks().all(|webhook| webhook["timeoutSeconds"] == 10));
+    let names = renamed.0.iter().filter(|object| object["kind"] != "CustomResourceDefinition");
+    assert!(
+        names
+            .map(|object| object["metadata"]["name"].as_str().unwrap())
+            .all(|name| name.starts_with("guard"))
+    );
 }
 
 #[tokio::test]
@@ -185,8 +233,10 @@ async fn the_server_may_write_and_read_secrets_no_further_than_it_needs() {
         [
             "default: pods/binding[lastcall-canary] create",
             "everywhere: events[] create,patch",
+            "everywhere: mutatingwebhookconfigurations[lastcall] get,list,watch,update",
             "everywhere: nodeclearances/status[] patch",
             "everywhere: nodeclearances[] create,delete",
+            "everywhere: scaledownrecords[] list,create,patch,delete",
             "everywhere: subjectaccessreviews[] create",
             "everywhere: tokenreviews[] create",
             "everywhere: validatingwebhookconfigurations[lastcall] get,list,watch,update",

@@ -157,10 +157,14 @@ async fn of_300_nodes_tainted_at_once_every_empty_one_goes_and_none_with_a_fresh
             if index % 10 == 0 {
                 cluster.pod().of_job().tolerating_everything().bind(node).await;
             }
-            match cluster.patch_node(node, adding(KARPENTER)).await {
-                Ok(_) => outcome(claims, claim).await.is_none(),
-                refused => !refusal(refused).contains("may not have known"),
-            }
+            // Karpenter tries again when a call breaks off, as some do under this load.
+            let is_tainted = eventually("the taint gets an answer", || async {
+                match cluster.patch_node(node, adding(KARPENTER)).await {
+                    Ok(_) => Some(true),
+                    Err(error) => error.to_string().contains("may not have known").then_some(false),
+                }
+            });
+            is_tainted.await && outcome(claims, claim).await.is_none()
         }
     }))
     .await;

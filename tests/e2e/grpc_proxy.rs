@@ -202,6 +202,8 @@ async fn either_the_name_or_the_provider_id_protects_a_node() {
         named(&id_of(&busy), &id_of(&busy)),
         named("no-such-node", &id_of(&busy)),
         named("", &id_of(&busy)),
+        named("", &id_of(&busy).to_uppercase()),
+        named("", busy.name()),
         named(busy.name(), ""),
         named(busy.name(), "local:///no-such-node"),
         named(busy.name(), &id_of(&empty)),

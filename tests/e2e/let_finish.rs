@@ -7,9 +7,11 @@ use kube::api::{EvictParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use lastcall_tests::{
     CLUSTER_AUTOSCALER_TAINT as TAINT, Cluster, KARPENTER_TAINT as KARPENTER, Named, PodBuilder,
-    Route, refusal, until,
+    Route, eventually, refusal, until,
 };
 use serde_json::json;
+
+use crate::client::doctor::findings;
 
 const LET_FINISH: &str = "lastcall.internal/let-finish";
 
@@ -159,11 +161,13 @@ async fn a_node_outlasts_the_maximum_taint_age_only_while_it_is_being_deleted_or
         );
         assert_eq!(cluster.events(node, "StuckTaint").await, []);
     }
-    let doctor = cluster.lastcall(&["doctor"]).await.stdout;
-    let calls_stuck = |node: &Node| {
-        doctor.lines().any(|line| line.contains(node.name()) && line.contains("no longer"))
-    };
-    assert!(!calls_stuck(&deleting) && !calls_stuck(&waiting), "{doctor}");
+    let stuck = eventually("doctor names the forgotten node", || async {
+        let report = cluster.lastcall(&["doctor", "-ojson"]).await.json();
+        Some(findings(&report, "stuck-taints", "warning"))
+            .filter(|all| all.contains(forgotten.name()))
+    })
+    .await;
+    assert!(!stuck.contains(deleting.name()) && !stuck.contains(waiting.name()), "{stuck}");
     cluster.set_phase(&job, "Succeeded").await;
     cluster.event(&waiting, "StuckTaint").await;
 }

@@ -10,7 +10,8 @@ use kube::Api;
 use kube::api::PostParams;
 use lastcall_client::{NodeClearance, NodeClearanceSpec, Reason};
 use lastcall_tests::{
-    Cluster, Connection, Endpoint, Named, PATIENCE, Protocol, Route, refusal, run, unique, until,
+    Cluster, Connection, Endpoint, Named, PATIENCE, Protocol, Route, Shared, refusal, run, unique,
+    until,
 };
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -20,6 +21,14 @@ use crate::members::clear_briefly;
 use crate::reviews::{binding_review, create_review, post_placement, review};
 
 const PLACEMENT: &str = "/admit/placement";
+
+/// A replica gives no `Safe` for a while after it has refused a review, so these tests keep apart.
+async fn cluster_to_upset() -> Cluster {
+    static CLUSTER: Shared<Cluster> = Shared::new();
+    let start =
+        Cluster::builder().values(json!({"replicaCount": 1})).cold().start_to_share("shared-upset");
+    CLUSTER.get(Box::pin(start)).await.another_tenant().await
+}
 
 /// What the replica says to these bytes before it closes the connection.
 async fn answer_to(replica: &Endpoint, bytes: &[u8]) -> String {
@@ -40,7 +49,7 @@ fn head(length: usize) -> String {
 
 #[tokio::test]
 async fn a_malformed_review_is_refused_with_its_cause() {
-    let cluster = Cluster::shared().await;
+    let cluster = cluster_to_upset().await;
     let https = cluster.https().await;
     let mut objectless = review("pods", "CREATE", "a", &json!(null));
     objectless["request"]["object"].take();
@@ -80,7 +89,7 @@ async fn a_pod_cannot_get_past_the_gate_by_being_huge_or_deeply_nested() {
 
 #[tokio::test]
 async fn a_request_that_is_too_large_or_too_slow_is_ended() {
-    let cluster = Cluster::shared().await;
+    let cluster = cluster_to_upset().await;
     let https = cluster.https_of(&cluster.replicas()[0]).await;
     let (oversized, unfinished) = (head((8 << 20) + 1), head(10) + "{");
     let long_header = format!("POST {PLACEMENT} HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(65 << 10));

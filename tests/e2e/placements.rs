@@ -23,6 +23,10 @@ pub async fn taint_and_wait(cluster: &Cluster, node: &Node, key: &str) {
         .await
         .unwrap();
     cluster.taint(node, key).await;
+    wait_until_closed(cluster, node).await;
+}
+
+pub async fn wait_until_closed(cluster: &Cluster, node: &Node) {
     let mut probe = binding_review(&cluster.pod().create().await, node.name());
     probe["request"]["dryRun"] = true.into();
     for replica in cluster.replicas() {
@@ -46,10 +50,7 @@ async fn every_route_onto_a_tainted_node_is_closed_and_only_by_lastcall() {
             message.contains(&format!("node {} is being removed (taint {TAINT})", node.name())),
             "{message}"
         );
-        assert!(
-            message.contains("annotate the pod lastcall.internal/expendable=true"),
-            "{message}"
-        );
+        assert!(message.contains("annotate it lastcall.internal/expendable=true"), "{message}");
         unguarded.pod().place(&exposed, route).await.unwrap();
     }
 
@@ -60,9 +61,10 @@ async fn every_route_onto_a_tainted_node_is_closed_and_only_by_lastcall() {
 #[tokio::test]
 async fn a_drained_pod_that_tolerates_everything_lands_elsewhere_once_the_node_is_gone() {
     let cluster = Cluster::shared().await;
-    let draining = cluster.node().tainted(TAINT).create().await;
-
+    // It is older than the taint, so it is not steered.
     let pod = cluster.pod().owned_by("ReplicaSet", "web").tolerating_everything().schedule().await;
+
+    let draining = cluster.node().tainted(TAINT).create().await;
     let event = cluster.event(&pod, "BindingRejected").await;
     assert!(event.message.unwrap().contains("the pod needs another node"));
     assert_eq!(cluster.node_of(&pod).await, None);
@@ -285,7 +287,10 @@ async fn a_pod_whose_scheduler_never_tries_again_is_listed_for_as_long_as_it_is_
         "{message}"
     );
     until("it is counted", || async { unplaced().await == 1 }).await;
-    assert!(cluster.metrics().await.value("lastcall_longest_denial_seconds") > 0.0);
+    until("its wait is counted", || async {
+        cluster.metrics().await.value("lastcall_longest_denial_seconds") > 0.0
+    })
+    .await;
     cluster.event(&pod, "BindingRejected").await;
     cluster
         .kubectl(&["delete", "events", "--all", "--namespace", cluster.namespace()])

@@ -110,13 +110,28 @@ async fn uninstalling_leaves_nothing_that_blocks_and_keeps_the_trail() {
     cluster.helm(&["uninstall", RELEASE]).await.success();
 
     until("the pod lands", || async { cluster.bind(&pod, &node).await.is_ok() }).await;
-    let kinds = "validatingwebhookconfigurations,clusterroles,clusterrolebindings,roles,\
+    let kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations,clusterroles,clusterrolebindings,roles,\
                  rolebindings,resourcequotas,poddisruptionbudgets,deployments,services";
     let left = ["get", kinds, "-A", "-o=name", "-l=app.kubernetes.io/name=lastcall"];
     assert_eq!(cluster.kubectl(&left).await.success(), "");
     assert_eq!(cluster.clearances_of(&node).await.len(), 1);
 
     until("the replicas are stopping", || async { cluster.replicas().is_empty() }).await;
+    let chart = chart();
+    let elsewhere =
+        ["install", "other", chart.to_str().unwrap(), "--namespace=other", "--create-namespace"];
+    cluster.helm(&elsewhere).await.success();
+    cluster.helm(&["uninstall", "other", "--namespace=other"]).await.success();
+    let crd = "crd/nodeclearances.lastcall.internal";
+    cluster
+        .kubectl(&["label", "--overwrite", crd, "app.kubernetes.io/version=0.1.0"])
+        .await
+        .success();
+    let outdated = cluster.helm(&elsewhere).await;
+    assert!(outdated.stderr.contains("hand the CRD over: kubectl annotate"), "{outdated:?}");
+    let version = concat!("app.kubernetes.io/version=", env!("CARGO_PKG_VERSION"));
+    cluster.kubectl(&["label", "--overwrite", crd, version]).await.success();
+
     cluster.install().await;
     until("a new installation guards the node", || async {
         let placed = cluster.pod().place(&node, Route::NodeName).await;
@@ -190,10 +205,19 @@ async fn the_packaged_chart_runs_with_its_own_timings_a_given_certificate_and_cl
     cluster
         .upgrade(json!({
             "strict": true,
-            "certificates": {"mode": "existingSecret", "existingSecret": "mine", "caBundle": ca},
+            "certificates": {"mode": "existingSecret", "existingSecret": "mine"},
             "clientAuth": {"caConfigMap": "api-server", "name": "kube-apiserver"},
         }))
         .await;
+    // By now lastcall has written the field, and Helm 4 takes it over only when it is told to.
+    let (bundle, chart) = (cluster.temp_dir().join("ca.crt"), chart());
+    std::fs::write(&bundle, format!("{ca}{}", cluster.ca())).unwrap();
+    let bundle = format!("--set-file=certificates.caBundle={}", bundle.display());
+    let mut upgrade = vec!["upgrade", RELEASE, chart.to_str().unwrap(), "--reuse-values", &bundle];
+    let is_helm_4 = cluster.helm(&["version", "--short"]).await.success().starts_with("v4");
+    upgrade.extend(is_helm_4.then_some("--force-conflicts"));
+    cluster.helm(&upgrade).await.success();
+    cluster.wait_until_ready().await;
 
     let closed = cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create().await;
     assert!(

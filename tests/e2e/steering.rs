@@ -162,7 +162,7 @@ async fn every_other_pod_and_node_is_left_untouched() {
             .pod()
             .with(json!({"spec": {"tolerations": [{"key": "gpu", "operator": "Exists"}]}})),
         cluster.pod().with(
-            json!({"spec": {"tolerations": [{"operator": "Exists", "effect": "NoExecute"}]}}),
+            json!({"spec": {"tolerations": [{"operator": "Exists", "effect": "PreferNoSchedule"}]}}),
         ),
         cluster.pod().of_daemon_set(),
         tolerant().annotated("lastcall.internal/expendable", "true"),

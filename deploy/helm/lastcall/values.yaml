@@ -1,7 +1,7 @@
 # Durations are whole numbers with the units ms, s, m, h or d: 40s, 1m30s, 7d.
 
 image:
-  # Where you pushed the image. There is no public one: build it with `make image`.
+  # Where you pushed the image. There is no public one: build it with `make dist`.
   repository: lastcall
   # Defaults to the chart's appVersion.
   tag: ""
@@ -12,10 +12,25 @@ image:
   # Names of Secrets to pull with.
   pullSecrets: []
 
-# Two keep the gates up through the loss of a node.
+global:
+  # A registry that takes the place of the one in image.repository, as a parent chart may set.
+  imageRegistry: ""
+# The name of the Deployment, the Service and the other objects. Empty derives it from the release.
+fullnameOverride: ""
+crds:
+  # Install and upgrade the two CRDs. Turn it off if you apply them yourself.
+  install: true
+tests:
+  # Install the pod that `helm test` runs, and its rights.
+  enabled: true
+serviceAccount:
+  # Annotations for the replicas' ServiceAccount.
+  annotations: {}
+
+# Two keep the gates up through the loss of a node. A budget lets one be evicted at a time.
 replicaCount: 2
 
-# enforce, or audit: taints deny nothing, and what would have happened is recorded.
+# enforce, or audit: nothing is denied, held or changed, and what would have happened is recorded.
 # A clearance that a caller asks for is enforced in both.
 mode: enforce
 # A node label selector, such as "pool in (ci,batch)". Other nodes stay in audit. Empty means all.
@@ -23,7 +38,7 @@ enforceOn: ""
 # Refuse placements while lastcall cannot answer, except in criticalNamespaces. Not in audit mode.
 strict: false
 # Guarded, but never held up by lastcall being down, so that the cluster can always restart.
-# lastcall's own namespace is always one of them.
+# lastcall's own namespace is always one of them. Your list replaces this one.
 criticalNamespaces:
   - kube-system
   - calico-system
@@ -37,7 +52,7 @@ exemptNamespaces: []
 canaryNamespace: default
 
 taintGate:
-  # Refuse an autoscaler's scale-down taint if the node has a pod that it may have missed.
+  # Hold an autoscaler's scale-down taint until the node is checked, and refuse it if only that saves a pod.
   enabled: true
   # Also refuse the taint when there is no verdict. null follows `strict`.
   strict: null
@@ -76,6 +91,8 @@ taints:
   draining:
     - karpenter.sh/disrupted
     - karpenter.sh/disruption
+    - atlassian.com/escalator
+    - atlassian.com/escalator-force
   # The machine is going whatever lastcall says, so these are never refused.
   involuntary:
     - aws-node-termination-handler/spot-itn
@@ -85,6 +102,7 @@ taints:
     - cloud.google.com/impending-node-termination
     - node.cloudprovider.kubernetes.io/shutdown
     - node.kubernetes.io/out-of-service
+    - autoscaling.cast.ai/draining
 # A taint that stays this long is taken to be forgotten, and stops closing its node.
 maxTaintAge: 15m
 # Pods with a lower priority are not workload. Match Cluster Autoscaler's
@@ -96,14 +114,18 @@ priorityCutoff: -10
 commitBound: 40s
 # How long a replica keeps allowing placements after it last reached the API server.
 leaseDuration: 10s
-# How long a stopping replica keeps answering, while the Service stops sending to it.
+# How long a stopping replica keeps answering, while the Service stops sending to it. The pod's
+# grace period is this, plus commitBound, plus 10 s.
 drainDelay: 5s
 
-# Ended clearances stay as the audit trail.
+# How long the API server waits for a gate's answer, from 3 to 30. Steering always gets 1.
+webhookTimeoutSeconds: 3
+
+# Ended clearances and the pages of the record stay as the audit trail.
 history:
   # Older ones are deleted.
   maxAge: 7d
-  # Past this number, routine Safe ones are deleted first.
+  # How many of each are kept. Among clearances, routine Safe ones are deleted first.
   maxCount: 1000
 
 certificates:
@@ -198,10 +220,23 @@ priorityClassName: system-cluster-critical
 # The nodes that the replicas may run on.
 nodeSelector:
   kubernetes.io/os: linux
-# The replicas' tolerations.
+# The replicas' tolerations. Unless these say otherwise, a replica leaves a lost node after 20 s.
 tolerations: []
-# The replicas' affinity. They are spread over nodes and zones without it.
+# The replicas' affinity. They are spread over nodes without it.
 affinity: {}
+# The pods' security context. On OpenShift, set runAsUser and runAsGroup to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+# The containers' security context.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
 # More labels for every object, pods included.
 extraLabels: {}
 # More annotations for the replicas' pods.

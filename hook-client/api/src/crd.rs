@@ -1,4 +1,4 @@
-//! The definition of the custom resource.
+//! The definitions of the custom resources.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON,
@@ -6,7 +6,11 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 use serde_json::json;
 
-use crate::NodeClearance;
+use crate::{NodeClearance, ScaleDownRecord};
+
+pub fn record_crd() -> CustomResourceDefinition {
+    ScaleDownRecord::crd()
+}
 
 /// The CRD as the chart installs it.
 pub fn crd() -> CustomResourceDefinition {

@@ -8,9 +8,11 @@ mod crd;
 mod event;
 pub mod list;
 mod member;
+mod record;
 
 pub use canary::*;
 pub use clearance::*;
 pub use crd::*;
 pub use event::*;
 pub use member::*;
+pub use record::*;

@@ -35,7 +35,18 @@ pub struct MemberInfo {
     pub stuck_nodes: Vec<String>,
     /// Up to 20 pods that it denied a node and that still have none, the longest waiting first.
     pub unplaced_pods: Vec<UnplacedPod>,
+    /// Up to 20 jobs that its gates are waiting for.
+    pub held_jobs: Vec<HeldJob>,
     pub gates: Gates,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HeldJob {
+    pub node: String,
+    /// As `namespace/name`.
+    pub pod: String,
+    pub until: jiff::Timestamp,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

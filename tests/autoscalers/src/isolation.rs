@@ -23,8 +23,7 @@ pub async fn run_in_child(program: &Path, run: &Run) -> Result<()> {
     let mut command = Command::new("unshare");
     command.args(["--user", "--map-root-user", "--net"]).arg(program);
     command.arg("--run-one").arg(serde_json::to_string(run)?);
-    // The Go programs collect garbage less often, which trades memory for CPU.
-    command.env("GOGC", "400").stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log);
+    command.stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log);
     let mut child = command.spawn().context("run unshare, from util-linux")?;
     let _lifeline = child.stdin.take();
     let succeeded = child.wait().await?.success();

@@ -15,6 +15,8 @@ const POLICY_BINDS: usize = 8;
 pub fn work_calls(cluster: &Cluster) -> Vec<ApiCall> {
     let is_upkeep = |call: &ApiCall| {
         call.verb == "watch"
+            // The record is written by the clock, however much there is to do.
+            || call.resource == "scaledownrecords"
             || call.resource == "pods/binding"
             || (call.verb == "update" && call.resource == "leases")
     };

@@ -5,11 +5,13 @@ mod burst;
 mod contenders;
 mod direct;
 mod karpenter_burst;
+mod losses;
 mod plot;
 mod population;
 mod replacement;
 mod report;
 mod samples;
+mod scan;
 mod standalone;
 mod steering;
 mod verdicts;
@@ -45,6 +47,9 @@ enum Part {
     Steering,
     KarpenterBurst,
     Memory,
+    Scan,
+    /// Only if it is asked for, since it leaves 15,000 pods behind.
+    Losses,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -113,6 +118,7 @@ async fn main() -> ExitCode {
         for &part in Part::value_variants() {
             let planned = match part {
                 Part::Memory => Some(&size) == sizes.last() && !plan.memory_run.is_zero(),
+                Part::Losses => only.contains(&part),
                 _ => plan.binds > 0,
             };
             if !planned || !(only.is_empty() || only.contains(&part)) {
@@ -130,6 +136,8 @@ async fn main() -> ExitCode {
                 Part::Reviews => direct::throughput(&population, &contenders, &mut report).await,
                 Part::Steering => steering::measure(&cluster, plan.binds, &mut report).await,
                 Part::KarpenterBurst => karpenter_burst::measure(&cluster, &mut report).await,
+                Part::Scan => scan::measure(&cluster, &mut report).await,
+                Part::Losses => losses::measure(&cluster, &mut report).await,
                 Part::Memory => direct::memory(&population, plan.memory_run, &mut report).await,
             }
         }

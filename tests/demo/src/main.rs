@@ -37,14 +37,14 @@ async fn main() -> Result<()> {
     println!("Kubernetes 1.{} is up. The autoscaler is a script.", cluster.minor_version());
 
     println!("\n=== Without lastcall ===");
-    let unguarded = play_all(&cluster, false).await;
+    let unguarded = Box::pin(play_all(&cluster, false)).await;
 
     println!("\n=== With lastcall ===");
     println!("\nRunning helm install, and waiting until both replicas are warm.");
     cluster.install().await;
     cluster.wait_until_protecting().await;
     println!("In the three races the script asks for a clearance, and the taint gate is off.");
-    let guarded = play_all(&cluster, true).await;
+    let guarded = Box::pin(play_all(&cluster, true)).await;
 
     println!("\n=== Pods lost ===\n");
     println!("{:<24}{:>18}{:>16}", "", "without lastcall", "with lastcall");

@@ -32,18 +32,19 @@ async fn it_tells_which_pod_stopped_which_scale_down_after_the_node_is_gone() {
     cluster.delete_node(&a).await;
     cluster.delete_node(&b).await;
     cluster.event(&on_b, "PodLost").await;
+    super::record::wait_for_entry(&cluster, &b, "NodeRemoved").await;
 
     let output = audit_as(&cluster, &auditor, &["-n", cluster.namespace(), "--since=1h"]).await;
     let by_node = audit_as(&cluster, &auditor, &["--node", b.name(), "-o", "json"]).await.json();
 
-    assert_exit(&output, 0, &["scale-downs aborted:    2", "pods lost:              1"]);
+    assert_exit(&output, 0, &["scale-downs aborted:    2", "pods lost:              1 or more"]);
     assert_line(&output, &["scale-down aborted", a.name(), on_a.name()]);
     assert_line(&output, &["scale-down aborted", b.name(), on_b.name(), "night?[2J?shift"]);
     assert_line(&output, &["POD LOST", b.name(), on_b.name()]);
     assert_line(&output, &["events:", "back to"]);
     assert_line(&output, &["clearances:", "back to"]);
     let kinds: Vec<_> = by_node["entries"].as_array().unwrap().iter().map(|e| &e["kind"]).collect();
-    assert_eq!(kinds, ["ScaleDownAborted", "PodLost"]);
+    assert_eq!(kinds, ["ScaleDownAborted", "NodeRemoved", "PodLost"]);
 }
 
 #[tokio::test]
@@ -80,7 +81,8 @@ async fn a_caller_who_may_read_one_source_gets_that_and_a_note() {
 async fn audit_mode_shows_what_enforcing_would_have_stopped() {
     let cluster = Cluster::shared_audit().await;
     let node = cluster.add_node().await;
-    let early = cluster.bind_new_pod(&node).await;
+    let early =
+        cluster.pod().annotated(crate::taint_gate::SAFE_TO_EVICT, "false").bind(&node).await;
     cluster.taint(&node, CLUSTER_AUTOSCALER_TAINT).await;
     cluster.event(&node, "ScaleDownAborted").await;
     let tainted = cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create().await;
@@ -91,6 +93,6 @@ async fn audit_mode_shows_what_enforcing_would_have_stopped() {
 
     assert_line(&output, &["would have aborted scale-down", early.name()]);
     assert_line(&output, &["would have rejected pod", late.name()]);
-    assert_line(&output, &["placements rejected:    0, and 1 "]);
-    assert_line(&output, &["scale-downs aborted:    0, and 1 "]);
+    assert_line(&output, &["pods saved:             0; 2 would have been"]);
+    assert_line(&output, &["scale-downs aborted:    0; 1 would have been"]);
 }

@@ -60,7 +60,10 @@ async fn a_pool_of_30_is_drained_within_its_budget_and_few_pods_move_twice() {
     let report = output.json();
     let evicted =
         report["nodes"].as_array().unwrap().iter().filter_map(|n| n["evicted"].as_array());
-    let evictions: usize = evicted.map(Vec::len).sum();
+    let reported: usize = evicted.map(Vec::len).sum();
+    // Each eviction makes a new pod. The run's own count lacks any whose answer was lost.
+    let evictions = serving.len() - 41;
+    assert!((30..=evictions).contains(&reported), "{reported} of {evictions} were reported");
     assert!((41..=45).contains(&evictions), "{evictions} evictions");
     assert!((37..41).contains(&fewest), "only {fewest} pods were serving");
     for pod in cluster.wait_until_running(&web, 41).await {

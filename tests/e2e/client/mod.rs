@@ -3,14 +3,18 @@
 mod audit;
 mod claims;
 mod clear;
-mod doctor;
+pub mod doctor;
 mod drain;
+mod habits;
 mod library;
 mod naming;
-mod oddities;
+pub mod oddities;
 mod pool;
 mod recipes;
+mod record;
 mod remove;
+mod scan;
+mod why;
 
 use std::fs::File;
 use std::path::PathBuf;

@@ -13,7 +13,12 @@ const CANARY: &str = "canary";
 const CLEARANCES: &str = "/apis/lastcall.internal/v1alpha1/nodeclearances";
 
 /// Untyped, since the typed client could neither write these objects nor read the answer.
-async fn send(cluster: &Cluster, method: &str, path: &str, body: &Value) -> kube::Result<String> {
+pub async fn send(
+    cluster: &Cluster,
+    method: &str,
+    path: &str,
+    body: &Value,
+) -> kube::Result<String> {
     let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
     let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
     cluster.client().request_text(request.body(body.to_string().into_bytes()).unwrap()).await
@@ -103,14 +108,18 @@ async fn strict_mode_blocks_pods(cluster: &Cluster) {
     assert!(fix.contains("kubectl delete validatingwebhookconfiguration lastcall`"), "{fix}");
 }
 
-async fn an_odd_clearance_event_and_lease_are_named(cluster: &Cluster) {
-    // As if it had been stored under a schema that set no bound.
+/// So that a clearance can be stored as it could under the first release's schema.
+pub async fn unbound_the_window(cluster: &Cluster) {
     let window = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/taintGate\
         /properties/windowSeconds";
     let loosen =
         json!([{"op": "replace", "path": window, "value": {"type": "integer"}}]).to_string();
     let crd = "crd/nodeclearances.lastcall.internal";
     cluster.kubectl(&["patch", crd, "--type=json", "-p", &loosen]).await.success();
+}
+
+async fn an_odd_clearance_event_and_lease_are_named(cluster: &Cluster) {
+    unbound_the_window(cluster).await;
     let gate =
         json!({"taintKey": "k", "nodeResourceVersion": "1", "windowSeconds": 3_000_000_000_u64});
     let clearance = json!({

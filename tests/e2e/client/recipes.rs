@@ -68,7 +68,12 @@ async fn an_autoscalers_taint_is_refused_and_audit_names_the_pod() {
     let shell = Shell::new().await;
     for recipe in ["cluster-autoscaler", "karpenter"] {
         let node = shell.cluster.add_node().await;
-        let pod = shell.cluster.bind_new_pod(&node).await;
+        let pod = shell
+            .cluster
+            .pod()
+            .annotated(crate::taint_gate::SAFE_TO_EVICT, "false")
+            .bind(&node)
+            .await;
 
         let output = run(&mut shell.recipe(recipe, &[("NODE", node.name())])).await;
 

@@ -134,6 +134,11 @@ impl Cluster {
         self.plane().api_calls()
     }
 
+    /// The names of the pods whose placement failed open, by the same log.
+    pub fn failed_open(&self) -> Vec<String> {
+        self.plane().failed_open()
+    }
+
     pub async fn kill_api_server(&self, index: usize) {
         self.plane().api_server(index).kill().await;
     }

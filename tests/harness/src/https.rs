@@ -92,6 +92,31 @@ impl Endpoint {
     }
 
     /// Posts JSON, with a bearer token if there is one.
+    /// The same trust, for another address.
+    pub fn at(&self, address: SocketAddr) -> Self {
+        Self { address, ..self.clone() }
+    }
+
+    /// Takes all the memory that a replica has for large bodies, for 5 s or until the connections
+    /// are dropped. It uses the taint gate's route, so that no placement is missed on its account.
+    /// `None` if it did not get it all.
+    pub async fn crowd_out_large_reviews(&self) -> Option<Vec<TlsStream<TcpStream>>> {
+        use tokio::io::AsyncWriteExt;
+        const LENGTH: usize = 6 << 20;
+        let head =
+            format!("POST /admit/node HTTP/1.1\r\nhost: a\r\ncontent-length: {LENGTH}\r\n\r\n");
+        let unfinished = head + &" ".repeat(LENGTH - 1);
+        let send = async || {
+            let mut stream = self.connect().await.ok()?;
+            stream.write_all(unfinished.as_bytes()).await.ok()?;
+            stream.flush().await.ok().map(|()| stream)
+        };
+        let crowd = futures::future::join_all((0..4).map(|_| send())).await;
+        let crowd = crowd.into_iter().collect::<Option<_>>()?;
+        let probe = Request::post("/admit/node").body(" ".repeat(100_000)).ok()?;
+        (self.send(probe).await.ok()?.status == 429).then_some(crowd)
+    }
+
     pub async fn post(&self, path: &str, token: Option<&str>, body: impl Into<Bytes>) -> Response {
         self.call(Request::post(path), token, body.into()).await
     }

@@ -34,6 +34,7 @@ mod metrics;
 mod objects;
 pub mod races;
 mod release;
+mod settings_page;
 mod stand_in;
 mod table;
 mod wait;
@@ -45,7 +46,7 @@ pub use commands::{Output, run};
 pub use connection::{Connection, Protocol};
 pub use control_plane::ApiCall;
 pub use hold::Hold;
-pub use https::{Endpoint, Response, get};
+pub use https::{Endpoint, Response, crypto, get};
 pub use machine::tools::Tool;
 pub use machine::usage::Usage;
 pub use machine::{binary, chart, repository};
@@ -54,6 +55,7 @@ pub use objects::{
     CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Named, NodeBuilder, NodeClaims, PodBuilder,
     PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
 };
+pub use settings_page::settings_page;
 pub use stand_in::{RUN_SECONDS, Replica};
 pub use table::markdown_table;
 pub use wait::{PATIENCE, eventually, eventually_within, until};

@@ -6,6 +6,7 @@ pub mod history;
 pub mod identity;
 pub mod ledger;
 pub mod life;
+pub mod loss;
 mod member;
 mod nodes;
 pub mod patience;

@@ -408,6 +408,13 @@ impl Life {
     fn give_up(&self, around: &Surroundings<'_>) -> Conclusion {
         match (&self.failure, self.likely_quorum(around)) {
             (Some(why), _) => Conclusion::CallFailed(why.clone()),
+            // Its own ack was waiting to travel with the verdict.
+            (None, Err(Shortfall::AcksMissing(silent)))
+                if self.is_asker(around)
+                    && silent.iter().all(|one| Some(one) == self.terms.asker.as_ref()) =>
+            {
+                Conclusion::ReadTooSlow
+            }
             (None, Err(shortfall)) => {
                 Conclusion::Found { finding: Finding::Unproven(shortfall), node_uid: None }
             }

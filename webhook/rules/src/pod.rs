@@ -34,6 +34,8 @@ pub struct PodMeta {
 pub struct Labels {
     #[serde(rename = "lastcall.internal/companion-of")]
     pub companion_of: Option<Box<str>>,
+    #[serde(rename = "pod-template-hash")]
+    pub template_hash: Option<Box<str>>,
 }
 
 /// Which pod is meant. A placement may leave the UID out.
@@ -174,6 +176,17 @@ impl Pod {
 
     pub fn controller(&self) -> Option<&Owner> {
         self.metadata.owner_references.iter().find(|owner| owner.controller)
+    }
+
+    /// Its controller as people know it: `Deployment/web`, and not that one's `ReplicaSet`.
+    pub fn owner(&self) -> Option<String> {
+        let Owner { kind, name, .. } = self.controller()?;
+        let hash = self.metadata.labels.template_hash.as_deref().filter(|_| kind == "ReplicaSet");
+        let owner = match hash.and_then(|hash| name.strip_suffix(hash)?.strip_suffix('-')) {
+            Some(deployment) => format!("Deployment/{deployment}"),
+            None => format!("{kind}/{name}"),
+        };
+        Some(crate::text::plain(&owner, 320))
     }
 
     pub fn is_finished(&self) -> bool {

@@ -41,7 +41,12 @@ impl Default for TaintKeys {
         let owned = |keys: &[&str]| keys.iter().map(ToString::to_string).collect();
         Self {
             terminating: owned(&[CLUSTER_AUTOSCALER_TAINT]),
-            draining: owned(&[KARPENTER_TAINT, "karpenter.sh/disruption"]),
+            draining: owned(&[
+                KARPENTER_TAINT,
+                "karpenter.sh/disruption",
+                "atlassian.com/escalator",
+                "atlassian.com/escalator-force",
+            ]),
             involuntary: owned(&[
                 "aws-node-termination-handler/spot-itn",
                 "aws-node-termination-handler/scheduled-maintenance",
@@ -50,6 +55,8 @@ impl Default for TaintKeys {
                 "cloud.google.com/impending-node-termination",
                 "node.cloudprovider.kubernetes.io/shutdown",
                 "node.kubernetes.io/out-of-service",
+                // It is also used for spot notices.
+                "autoscaling.cast.ai/draining",
             ]),
         }
     }

@@ -42,6 +42,9 @@ impl Decision {
 pub struct Metrics {
     pub refusals: RefusalCounter,
     pub clearances_revoked: Counter,
+    pub pods_saved: Counter,
+    pub jobs_finished: Counter,
+    pub node_hold_seconds: Counter,
     pub events_written: Counter,
     pub events_dropped: Counters<1>,
     admissions: Counters<3>,
@@ -88,6 +91,9 @@ impl Metrics {
         let metrics = Self {
             refusals: RefusalCounter::default(),
             clearances_revoked: Counter::default(),
+            pods_saved: Counter::default(),
+            jobs_finished: Counter::default(),
+            node_hold_seconds: Counter::default(),
             events_written: Counter::default(),
             events_dropped: Family::default(),
             admissions: Family::default(),
@@ -165,6 +171,19 @@ impl Metrics {
             "clearances_revoked",
             "Safe clearances that ended because a pod landed",
             &self.clearances_revoked,
+        );
+        add(r, "pods_saved", "Pods that were kept from dying with a node", &self.pods_saved);
+        add(
+            r,
+            "jobs_finished",
+            "Jobs that finished while they were waited for",
+            &self.jobs_finished,
+        );
+        add(
+            r,
+            "node_hold_seconds",
+            "Time for which nodes waited for jobs",
+            &self.node_hold_seconds,
         );
         add(r, "events_written", "Writes to the events API", &self.events_written);
         add(r, "events_dropped", "Occurrences that no event records", &self.events_dropped);

@@ -1,23 +1,32 @@
-//! The one place where a decision becomes an event, a metric and a log line.
+//! The one place where a decision becomes an event, a metric, a log line and an entry in the record.
 
 mod events;
 pub mod metrics;
+mod pages;
 mod queue;
+mod record;
 mod streaks;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kube::ResourceExt;
-use lastcall_api::{ClearanceKind, NodeClearance, NodeClearanceStatus, Reason, Verdict};
+use lastcall_api::{
+    BlockingPod, ClearanceKind, NodeClearance, NodeClearanceStatus, Reason, RecordEntry,
+    RecordedPod, Verdict,
+};
+use lastcall_rules::history::Retention;
 use lastcall_rules::text::plain;
+use lastcall_rules::verdict::PodList;
 use lastcall_rules::{Moment, PodId};
 use tracing::{debug, info, warn};
 
 use self::events::Events;
 use self::metrics::{Decision, GateMetrics, Metrics};
 pub use self::queue::{About, Event, EventReason, Once};
+use self::record::Record;
 use self::streaks::Streaks;
 use crate::cluster::api::Lane;
 
@@ -26,6 +35,7 @@ const MAX_LOGGED_BYTES: usize = 512;
 pub struct Audit {
     pub metrics: Metrics,
     pub events: Events,
+    pub record: Record,
     pub streaks: Streaks,
 }
 
@@ -76,9 +86,20 @@ impl Admission<'_> {
 }
 
 impl Audit {
-    pub fn new() -> Self {
+    pub fn new(sees_evictions: bool) -> Self {
         let metrics = Metrics::new();
-        Self { events: Events::new(&metrics), metrics, streaks: Streaks::new() }
+        let record = Record::new(sees_evictions, metrics.pods_saved.clone());
+        Self { events: Events::new(&metrics), record, metrics, streaks: Streaks::new() }
+    }
+
+    pub async fn write_record(self: Arc<Self>, lane: Lane, retention: Retention) -> Infallible {
+        self.record.keep(&lane, retention).await
+    }
+
+    /// Writes the event, and records it for these pods. `count` may be more than they are.
+    pub fn report(&self, event: Event, pods: impl IntoIterator<Item = RecordedPod>, count: usize) {
+        self.record.note(event.entry(Timestamp::now()).about(pods, count));
+        self.events.push(event, None);
     }
 
     /// `instance` names this replica in the events.
@@ -87,25 +108,40 @@ impl Audit {
     }
 
     /// A placement of a pod that exists, or is being created, was denied or would have been.
-    pub fn rejection(&self, pod: &PodId, node: &str, message: &str, advisory: bool, now: Moment) {
+    pub fn rejection(
+        &self,
+        pod: (&PodId, Option<String>),
+        node: &str,
+        message: &str,
+        advisory: bool,
+        now: Moment,
+    ) {
+        let (pod, owner) = pod;
         if !advisory {
             self.streaks.pod_denied(pod, now);
         }
         let event =
             Event::new(EventReason::BindingRejected, About::Pod(pod.clone()), node, message);
-        self.events.push(Event { advisory, ..event }, None);
+        self.report(Event { advisory, ..event }, [RecordedPod { owner, ..pod.into() }], 1);
     }
 
     /// The taint gate refused by what it could read, so no member will report a verdict.
-    pub fn refused_without_verdict(&self, node: &str, message: &str, advisory: bool) {
+    pub fn refused_without_verdict(
+        &self,
+        node: &str,
+        pods: [&PodList; 2],
+        message: &str,
+        advisory: bool,
+    ) {
         let event = Event::new(EventReason::ScaleDownAborted, About::Node, node, message);
-        self.events.push(Event { advisory, ..event }, None);
+        let named = pods.iter().flat_map(|pods| &pods.named).map(RecordedPod::from);
+        self.report(Event { advisory, ..event }, named, pods.iter().map(|pods| pods.count).sum());
     }
 
     /// A gate got no verdict at all, so no member will report one.
     pub fn unanswered(&self, node: &str, message: &str, advisory: bool) {
         let event = Event::new(EventReason::ScaleDownUnverified, About::Node, node, message);
-        self.events.push(Event { advisory, ..event }, None);
+        self.report(Event { advisory, ..event }, [], 0);
     }
 
     /// Called by the one member whose write succeeded.
@@ -165,8 +201,8 @@ impl Audit {
             log!(info);
         }
         if let Some(reason) = event {
-            let event = Event::new(reason, About::Node, node, &message);
-            self.events.push(Event { advisory, ..event }, Some(clearance.name_any()));
+            let event = Event { advisory, ..Event::new(reason, About::Node, node, &message) };
+            self.report_of(clearance, event, &status.pods);
         }
     }
 
@@ -189,10 +225,24 @@ impl Audit {
             pod = pod.to_string(),
             "{message}"
         );
-        self.events.push(
-            Event::new(EventReason::ClearanceRevoked, About::Node, node, &message),
-            Some(name),
-        );
+        let event = Event::new(EventReason::ClearanceRevoked, About::Node, node, &message);
+        self.report_of(clearance, event, std::slice::from_ref(pod));
+    }
+
+    fn report_of(&self, clearance: &NodeClearance, event: Event, pods: &[BlockingPod]) {
+        let (spec, status) = (&clearance.spec, clearance.status.as_ref());
+        let count = status.and_then(|status| status.pod_count?.try_into().ok()).unwrap_or(0);
+        let entry = RecordEntry {
+            clearance: Some(clearance.name_any()),
+            requester: spec.requester.as_deref().map(|requester| plain(requester, 256)),
+            taint: spec.taint_gate.as_ref().map(|gate| plain(&gate.taint_key, 317)),
+            reason: status
+                .and_then(|status| status.reason)
+                .filter(|_| event.reason != EventReason::ClearanceRevoked),
+            ..event.entry(Timestamp::now())
+        };
+        self.record.note(entry.about(pods.iter().map(RecordedPod::from), pods.len().max(count)));
+        self.events.push(event, Some(clearance.name_any()));
     }
 
     /// Called by every member when its watch first shows a verdict.

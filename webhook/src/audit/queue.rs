@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use jiff::Timestamp;
+use lastcall_api::{Happening, RecordEntry};
 use lastcall_rules::text::plain;
 use lastcall_rules::{Moment, PodId};
 
@@ -74,6 +75,27 @@ impl Event {
     pub fn new(reason: EventReason, about: About, node: &str, message: &str) -> Self {
         let (node, message) = (plain(node, 253), plain(message, MAX_MESSAGE_BYTES));
         Self { reason, about, node, message, advisory: false, until: None }
+    }
+
+    /// The same for the record, as yet without its pods.
+    pub fn entry(&self, now: Timestamp) -> RecordEntry {
+        let kind = match self.reason {
+            EventReason::BindingRejected => Happening::BindingRejected,
+            EventReason::ScaleDownAborted => Happening::ScaleDownAborted,
+            EventReason::ScaleDownCleared => Happening::ScaleDownCleared,
+            EventReason::ScaleDownUnverified => Happening::ScaleDownUnverified,
+            EventReason::DeletionHeld => Happening::DeletionHeld,
+            EventReason::EvictionHeld => Happening::EvictionHeld,
+            EventReason::PodSteered => Happening::PodSteered,
+            EventReason::StuckTaint => Happening::StuckTaint,
+            EventReason::ClearanceRevoked => Happening::ClearanceRevoked,
+            EventReason::WorkloadLost | EventReason::PodLost => Happening::PodLost,
+            EventReason::AnnotationNotUnderstood | EventReason::ClearanceUnreadable => {
+                Happening::Other
+            }
+        };
+        let entry = RecordEntry::new(kind, &self.node, &self.message, now);
+        RecordEntry { advisory: self.advisory, until: self.until, ..entry }
     }
 
     fn class(&self) -> Class {

@@ -28,7 +28,8 @@ pub struct Inspector {
 /// What can be read without a verdict. It is never `Safe`.
 pub struct Glance {
     pub finding: Finding,
-    pub read_the_pods: bool,
+    /// Their list neither came nor failed in time.
+    pub pods_are_slow: bool,
 }
 
 impl Inspector {
@@ -90,9 +91,10 @@ impl Inspector {
         }
         // After the ledger, so that a placement that was stored meanwhile is in one of the two.
         let tally = timeout_at(deadline, self.tally(node, question.clone())).await;
+        let pods_are_slow = tally.is_err();
         let tally = tally.ok().and_then(Result::ok);
         Glance {
-            read_the_pods: tally.is_some(),
+            pods_are_slow,
             finding: question.conclude(&tally.unwrap_or_default(), &acks, Err(Shortfall::NotWarm)),
         }
     }

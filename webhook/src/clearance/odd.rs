@@ -80,7 +80,7 @@ impl OddClearance {
         let message = format!("clearance {odd}. {effect}Run `kubectl delete nodeclearance {name}`");
         let event = Event::new(EventReason::ClearanceUnreadable, About::Node, &node, &message);
         let report = Box::new(move || {
-            warn!(reason = "ClearanceUnreadable", clearance = name, node, "{message}")
+            warn!(reason = "ClearanceUnreadable", clearance = name, node, "{message}");
         });
         audit
             .events

@@ -83,7 +83,7 @@ impl PodLister {
         }
     }
 
-    pub fn is_oversized(&self, node: &str) -> bool {
+    fn is_oversized(&self, node: &str) -> bool {
         self.oversized.contains_key(node)
     }
 

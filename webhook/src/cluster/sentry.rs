@@ -45,7 +45,7 @@ impl Sentries {
             ListParams::default().fields(&format!("spec.nodeName={node}")),
         );
         tokio::select! {
-            never = self.watcher.keep_from_cache(&all, on_node, &suspects) => match never {},
+            never = self.watcher.keep(&all, on_node.match_any(), &suspects) => match never {},
             pod = self.confirm(node, &suspects) => pod,
         }
     }

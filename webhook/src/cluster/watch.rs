@@ -59,28 +59,15 @@ impl Watcher {
         Self { lane, seconds: seconds.clamp(4, 60) }
     }
 
-    /// Keeps the store up to date with the objects that `params` selects.
-    pub async fn keep<S: Store>(&self, of: &Request, params: ListParams, store: S) -> Infallible {
-        self.keep_from(None, of, params, store).await
-    }
-
-    /// The same without a first list. The API server sends what its cache has, which may be old.
-    pub async fn keep_from_cache<S: Store>(
+    /// Keeps the store up to date with the objects that `params` selects. With
+    /// [`ListParams::match_any`] it starts from the API server's cache, which may be old.
+    pub async fn keep<S: Store>(
         &self,
-        of: &Request,
-        params: ListParams,
-        store: S,
-    ) -> Infallible {
-        self.keep_from(Some("0".to_owned()), of, params, store).await
-    }
-
-    async fn keep_from<S: Store>(
-        &self,
-        mut version: Option<String>,
         of: &Request,
         params: ListParams,
         mut store: S,
     ) -> Infallible {
+        let mut version = None;
         let mut outage = Outage::of(format!("watch {}", S::WHAT));
         let mut has_listed = false;
         let mut retry = FIRST_RETRY;
@@ -128,10 +115,10 @@ impl Watcher {
             }
             Ok(())
         };
-        let version = self
-            .lane
-            .list_items(of, params.clone().limit(PAGE_SIZE), MAX_ANSWER_BYTES, each)
-            .await?;
+        // The cache has no pages, so a limit would send the list to etcd.
+        let limit = params.resource_version.is_none().then_some(PAGE_SIZE);
+        let params = ListParams { limit, ..params.clone() };
+        let version = self.lane.list_items(of, params, MAX_ANSWER_BYTES, each).await?;
         store.end_list();
         Ok(version)
     }

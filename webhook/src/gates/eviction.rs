@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use lastcall_api::{Happening, RecordEntry};
 use lastcall_rules::patience::{LET_FINISH_ANNOTATION, LetFinish, may_wait_for_jobs};
 use lastcall_rules::text::plain;
 use lastcall_rules::{Node, Pod, PodId};
@@ -15,12 +16,14 @@ use tokio::time::timeout;
 use super::answer::{self, Effect};
 use super::review::Request;
 use super::{Answer, Gate, Review, Subject};
+use crate::audit::metrics::Decision;
 use crate::audit::{About, Audit, Event, EventReason};
 use crate::cluster::api::Lane;
 use crate::cluster::jobs::Jobs;
 use crate::cluster::nodes::{NodeReader, NodeScope};
 use crate::cluster::{SharedMember, pods};
 use crate::http::Refusal;
+use crate::reports::held::HeldJobs;
 
 /// For all of an eviction's reads together. The webhook's timeout is 3 s.
 const READ_DEADLINE: Duration = Duration::from_millis(2500);
@@ -100,6 +103,7 @@ pub struct EvictionGate {
     pub lane: Lane,
     pub nodes: NodeReader,
     pub jobs: Jobs,
+    pub held: Arc<HeldJobs>,
     pub audit: Arc<Audit>,
 }
 
@@ -138,7 +142,28 @@ impl EvictionGate {
                 Some(node) => self.hold(&pod, until, node.enforced, review.dry_run),
             },
         };
+        if !review.dry_run && answer.decision() != Decision::Held {
+            self.record_eviction(&pod, &review.user);
+        }
         Ok(Answer { warning: self.warn_of_annotation(&pod, review.dry_run), ..answer })
+    }
+
+    /// Only those that are part of a scale-down. A disruption budget may yet refuse it.
+    fn record_eviction(&self, pod: &Pod, user: &str) {
+        let (name, now) = (&pod.spec.node_name, Timestamp::now());
+        let node = self.member.with(|member, _| member.nodes.get(name).cloned());
+        let is_running = pod.metadata.deletion_timestamp.is_none()
+            && self.member.settings.workload.is_workload(pod, now);
+        if let Some(node) = node.filter(|node| is_running && !node.looks_open()) {
+            self.held.evicted(&pod.id());
+            let message = format!("the eviction of pod {} from node {name} was allowed", pod.id());
+            let entry = RecordEntry {
+                requester: Some(plain(user, 256)),
+                taint: node.taints.first().map(|taint| taint.key.clone()),
+                ..RecordEntry::new(Happening::PodEvicted, name, &message, now)
+            };
+            self.audit.record.note(entry.about([pod.into()], 1));
+        }
     }
 
     async fn draining(&self, name: &str) -> anyhow::Result<Option<Node>> {
@@ -167,11 +192,13 @@ impl EvictionGate {
             Answer::audited(Reason::JobRunning, &message)
         };
         if !dry_run {
+            if enforced {
+                self.held.hold(&id, node, until);
+            }
             let event =
                 Event::new(EventReason::EvictionHeld, About::Pod(id), node, &answer.message);
-            self.audit
-                .events
-                .push(Event { advisory: !enforced, until: Some(until), ..event }, None);
+            let event = Event { advisory: !enforced, until: Some(until), ..event };
+            self.audit.report(event, [pod.into()], 1);
         }
         answer
     }

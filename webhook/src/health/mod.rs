@@ -18,6 +18,7 @@ use crate::cluster::canary::Canary;
 use crate::cluster::membership::Membership;
 use crate::cluster::peers::Roster;
 use crate::http::Shutdown;
+use crate::reports::held::HeldJobs;
 use crate::reports::unplaced::Unplaced;
 
 const STUCK_NODES_NAMED: usize = 20;
@@ -31,6 +32,7 @@ pub struct Health {
     pub clearances: Arc<Clearances>,
     pub audit: Arc<Audit>,
     pub unplaced: Arc<Unplaced>,
+    pub held: Arc<HeldJobs>,
     pub certificates: Certificates,
     pub shutdown: Shutdown,
     pub audit_mode: bool,
@@ -96,6 +98,7 @@ impl Health {
             certificate_error: self.certificates.problem(),
             stuck_nodes,
             unplaced_pods: self.unplaced.longest(self.member.moment()),
+            held_jobs: self.held.longest(),
             gates: self.gates.clone(),
         }
     }

@@ -28,6 +28,7 @@ use super::tls::Tls;
 use super::{Cause, ClientAuth, Refusal, RefusalCounter, Stranger};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 const FIRST_HEADERS_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the 90 s for which the API server keeps an idle connection. If this side closed
 /// first, it could do so just as a review was sent, and that placement would fail.
@@ -186,11 +187,16 @@ impl Server {
             Arc::clone(self).answer(request, over_the_limit)
         });
         let mut connection = pin!(self.http.serve_connection(TokioIo::new(io), service));
+        // A connection that has only just been made is about to carry a request, which the API
+        // server would not send again.
+        let mut closing = pin!(async {
+            tokio::join!(self.shutdown.closing(), sleep(FIRST_REQUEST_GRACE));
+        });
         let mut patience = FIRST_HEADERS_TIMEOUT;
         loop {
             tokio::select! {
                 _ = &mut connection => return,
-                () = self.shutdown.closing() => break,
+                () = &mut closing => break,
                 () = sleep(patience) => match used.swap(false, Relaxed) {
                     true if !over_the_limit => patience = IDLE_TIMEOUT,
                     false if patience == IDLE_TIMEOUT => break,

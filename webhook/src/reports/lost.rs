@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_rules::text::plain;
+use lastcall_api::{Happening, RecordEntry, RecordedPod};
+use lastcall_rules::loss::{Cause, Cleared};
 use lastcall_rules::{Node, Pod, PodId};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -84,11 +85,19 @@ impl Losses {
             if cover.is_none() {
                 info!(node = name, "node removed without a clearance");
             }
+            let removed = format!("node {name} was removed");
+            losses.audit.record.note(entry(
+                Happening::NodeRemoved,
+                &name,
+                &node,
+                cover.as_ref(),
+                &removed,
+            ));
             match lost {
                 Ok(lost) if lost.count > 0 => losses.claim(name, &node, lost, cover),
                 Ok(_) => {}
                 Err(error) => {
-                    warn!(node = name, error = error.to_string(), "cannot look for lost pods")
+                    warn!(node = name, error = error.to_string(), "cannot look for lost pods");
                 }
             }
             drop(place);
@@ -103,9 +112,7 @@ impl Losses {
             let was_there = pod.arrived_at().is_none_or(|at| at <= noticed) || !name_is_reused();
             if was_there && member.settings.workload.is_workload(pod, noticed) {
                 lost.count += 1;
-                let owner =
-                    || pod.controller().map(|o| plain(&format!("{} {}", o.kind, o.name), 320));
-                lost.named.extend((lost.named.len() < PODS_NAMED).then(|| (pod.id(), owner())));
+                lost.named.extend((lost.named.len() < PODS_NAMED).then(|| (pod.id(), pod.owner())));
             }
         };
         let mut attempt = 1;
@@ -123,16 +130,32 @@ impl Losses {
     /// Every member finds the same pods. The one whose event on the node is stored reports them,
     /// so each is counted once however many of their own events there is room for.
     fn claim(&self, name: String, node: &Node, lost: Lost, cover: Option<Cover>) {
-        let (count, explanation) = (lost.count, explain(cover.as_ref()));
+        let cleared = match &cover {
+            None => Cleared::Not,
+            Some(Cover { full: false, .. }) => Cleared::ByGate,
+            Some(Cover { full: true, .. }) => Cleared::Fully,
+        };
+        let cause = Cause::of(node, &self.member.settings.taints, cleared);
+        let named = cover.as_ref().map(|cover| format!(" (clearance {})", cover.clearance));
+        let (count, explanation) =
+            (lost.count, format!("{}{}", cause.advice(), named.unwrap_or_default()));
         let pods = if count == 1 { "pod" } else { "pods" };
         let message =
             format!("node {name} was deleted with {count} workload {pods} on it. {explanation}");
         let event = Event::new(EventReason::WorkloadLost, About::Node, &name, &message);
+        let recorded = lost
+            .named
+            .iter()
+            .map(|(pod, owner)| RecordedPod { owner: owner.clone(), ..pod.into() });
+        let entry = entry(Happening::PodLost, &name, node, cover.as_ref(), &message);
+        let entry = RecordEntry { cause: Some(cause), ..entry };
+        self.audit.record.note(entry.about(recorded, count.try_into().unwrap_or(usize::MAX)));
         let audit = Arc::clone(&self.audit);
         let report = Box::new(move || {
             audit.metrics.pods_lost(cover.is_some()).inc_by(count);
             let clearance = cover.map(|cover| cover.clearance);
             for (pod, owner) in lost.named {
+                let owner = owner.map(|owner| owner.replacen('/', " ", 1));
                 let owned_by = owner.as_deref().unwrap_or("no owner");
                 let message = format!(
                     "node {name} was deleted with pod {pod} ({owned_by}) on it. {explanation}"
@@ -154,16 +177,17 @@ impl Losses {
     }
 }
 
-fn explain(cover: Option<&Cover>) -> String {
-    match cover {
-        None => "The node had no clearance. Have whatever removed it ask lastcall first".to_owned(),
-        Some(Cover { clearance, full: false }) => format!(
-            "The node had clearance {clearance} from the taint gate, which leaves the pods that \
-             the autoscaler knew of to its drain. Check that drain"
-        ),
-        Some(Cover { clearance, full: true }) => format!(
-            "The node had clearance {clearance}, so the pod was exempt or its placement failed \
-             open. Run `kubectl lastcall doctor`, and consider strict mode"
-        ),
+fn entry(
+    kind: Happening,
+    name: &str,
+    node: &Node,
+    cover: Option<&Cover>,
+    message: &str,
+) -> RecordEntry {
+    RecordEntry {
+        node_uid: Some(node.uid.to_string()),
+        taint: node.taints.first().map(|taint| taint.key.clone()),
+        clearance: cover.map(|cover| cover.clearance.clone()),
+        ..RecordEntry::new(kind, name, message, Timestamp::now())
     }
 }

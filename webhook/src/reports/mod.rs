@@ -1,5 +1,6 @@
-//! Trouble that no request brings up: lost pods, stranded pods, and forgotten taints.
+//! What no request brings up: lost pods, stranded pods, finished jobs, and forgotten taints.
 
+pub mod held;
 pub mod lost;
 pub mod stuck;
 pub mod unplaced;

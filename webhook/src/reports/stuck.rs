@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use lastcall_api::RecordEntry;
 use lastcall_rules::Pod;
 use tokio::time::sleep;
 use tracing::warn;
@@ -57,6 +58,8 @@ impl StuckTaints {
                      pods off it. If its autoscaler gave up, run `kubectl taint node {node} {taint}-`"
                 );
                 let event = Event::new(EventReason::StuckTaint, About::Node, node, &message);
+                let entry = event.entry(jiff::Timestamp::now());
+                self.audit.record.note(RecordEntry { taint: Some(taint.clone()), ..entry });
                 let (node, taint) = (node.clone(), taint.clone());
                 let report =
                     Box::new(move || warn!(reason = "StuckTaint", node, taint, "{message}"));

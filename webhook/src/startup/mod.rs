@@ -118,7 +118,7 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         // The Lease stays, as after a crash, so peers wait out what this replica admitted.
         task = death => bail!("a background task died: {task}"),
     }
-    let _ = timeout(LAST_EVENTS, audit.events.flushed()).await;
+    let _ = timeout(LAST_EVENTS, wiring.flush()).await;
     info!("left");
     Ok(())
 }

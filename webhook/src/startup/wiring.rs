@@ -30,6 +30,7 @@ use crate::gates::taint::{self, TaintGate};
 use crate::health::Health;
 use crate::hooks::{self, Desk};
 use crate::http::{self, Shutdown};
+use crate::reports::held::HeldJobs;
 use crate::reports::lost::Losses;
 use crate::reports::stuck::StuckTaints;
 use crate::reports::unplaced::Unplaced;
@@ -47,6 +48,7 @@ pub struct Wiring<'a> {
     roster: Arc<Roster>,
     canary: Arc<Canary>,
     unplaced: Arc<Unplaced>,
+    held: Arc<HeldJobs>,
     pub member: SharedMember,
     pub membership: Arc<Membership>,
     pub audit: Arc<Audit>,
@@ -87,7 +89,8 @@ impl<'a> Wiring<'a> {
                 flags.pod_name.clone(),
             )),
             unplaced: Arc::default(),
-            audit: Arc::new(Audit::new()),
+            held: Arc::default(),
+            audit: Arc::new(Audit::new(flags.let_finish)),
             shutdown: Shutdown::default(),
             supervisor,
             flags,
@@ -144,6 +147,7 @@ impl<'a> Wiring<'a> {
             requests: Arc::clone(&self.requests),
             pods: Arc::clone(&self.pods),
             audit: Arc::clone(&self.audit),
+            held: Arc::clone(&self.held),
             limit: self.flags.let_finish_limit,
         };
         DeletionGate::new(
@@ -161,6 +165,7 @@ impl<'a> Wiring<'a> {
             nodes: NodeReader { lane: lane.clone(), scope: Arc::clone(&self.scope) },
             lane,
             jobs: self.jobs(),
+            held: Arc::clone(&self.held),
             audit: Arc::clone(&self.audit),
         }
     }
@@ -202,6 +207,7 @@ impl<'a> Wiring<'a> {
             clearances: Arc::clone(&self.clearances),
             audit: Arc::clone(&self.audit),
             unplaced: Arc::clone(&self.unplaced),
+            held: Arc::clone(&self.held),
             certificates,
             shutdown: self.shutdown.clone(),
             audit_mode: self.flags.mode == Mode::Audit,
@@ -227,6 +233,11 @@ impl<'a> Wiring<'a> {
             places: Arc::new(Semaphore::new(self.flags.max_pending_clearances as usize)),
             max_pending: self.flags.max_pending_clearances,
         }
+    }
+
+    /// Writes the last events and the rest of the record.
+    pub async fn flush(&self) {
+        tokio::join!(self.audit.events.flushed(), self.audit.record.close(&self.lanes.upkeep));
     }
 
     pub fn start_tasks(&self, certificates: Certificates) {
@@ -267,6 +278,13 @@ impl<'a> Wiring<'a> {
         tasks
             .keep("events", Arc::clone(audit).write_events(upkeep.clone(), flags.pod_name.clone()));
         tasks.keep("unplaced pods", Arc::clone(&self.unplaced).follow(upkeep.clone()));
+        tasks.keep("the record", Arc::clone(audit).write_record(upkeep.clone(), retention));
+        let known = member.clone();
+        let is_draining = move |node: &str| {
+            known.with(|member, _| member.nodes.get(node).is_some_and(|node| !node.looks_open()))
+        };
+        let held = Arc::clone(&self.held).follow(upkeep.clone(), Arc::clone(audit), is_draining);
+        tasks.keep("held jobs", held);
         let stuck = StuckTaints {
             member: member.clone(),
             pods: Arc::clone(&self.pods),

@@ -1,5 +1,5 @@
 {{- define "lastcall.fullname" -}}
-{{- ternary .Release.Name (printf "%s-lastcall" .Release.Name) (contains "lastcall" .Release.Name) -}}
+{{- .Values.fullnameOverride | default (ternary .Release.Name (printf "%s-lastcall" .Release.Name) (contains "lastcall" .Release.Name)) -}}
 {{- end }}
 
 {{- define "lastcall.selectorLabels" -}}
@@ -18,10 +18,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "lastcall.image" -}}
 {{- $image := .Values.image -}}
+{{- $repository := $image.repository -}}
+{{- with (.Values.global | default dict).imageRegistry -}}
+{{- $repository = printf "%s/%s" (trimSuffix "/" .) (regexReplaceAll "^([^/]*[.:][^/]*|localhost)/" $repository "") -}}
+{{- end -}}
 {{- if $image.digest -}}
-{{ $image.repository }}@{{ $image.digest }}
+{{ $repository }}@{{ $image.digest }}
 {{- else -}}
-{{ $image.repository }}:{{ $image.tag | default .Chart.AppVersion }}
+{{ $repository }}:{{ $image.tag | default .Chart.AppVersion }}
 {{- end -}}
 {{- end }}
 
@@ -92,12 +96,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* What the replicas and the test pod share: where they run, at the restricted Pod Security level. */}}
 {{- define "lastcall.podSettings" -}}
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  seccompProfile:
-    type: RuntimeDefault
+{{- $restricted := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "seccompProfile" (dict "type" "RuntimeDefault") }}
+securityContext: {{- toYaml (.Values.podSecurityContext | default $restricted) | nindent 2 }}
 {{- with .Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -107,20 +107,26 @@ imagePullSecrets:
 {{- with .Values.nodeSelector }}
 nodeSelector: {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- with .Values.tolerations }}
-tolerations: {{- toYaml . | nindent 2 }}
+{{- /* Kubernetes would wait 300 s before it replaces a replica on a lost node. */}}
+{{- $tolerations := .Values.tolerations | default list }}
+{{- range $key := list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- $isSet := false }}
+{{- range $.Values.tolerations }}
+{{- $isSet = or $isSet (and (has (.key | default "") (list "" $key)) (has (.effect | default "") (list "" "NoExecute"))) }}
 {{- end }}
+{{- if not $isSet }}
+{{- $tolerations = append $tolerations (dict "key" $key "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 20) }}
+{{- end }}
+{{- end }}
+tolerations: {{- toYaml $tolerations | nindent 2 }}
 {{- end }}
 
 {{- define "lastcall.containerSettings" -}}
 image: {{ include "lastcall.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities:
-    drop: [ALL]
+{{- $restricted := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+securityContext: {{- toYaml (.Values.securityContext | default $restricted) | nindent 2 }}
 {{- with .Values.resources }}
 resources: {{- toYaml . | nindent 2 }}
 {{- end }}

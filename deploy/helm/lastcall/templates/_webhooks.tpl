@@ -2,7 +2,7 @@
 {{- define "lastcall.webhook" -}}
 admissionReviewVersions: [v1]
 sideEffects: NoneOnDryRun
-timeoutSeconds: {{ .seconds | default 3 }}
+timeoutSeconds: {{ .seconds | default .root.Values.webhookTimeoutSeconds | default 3 | int }}
 clientConfig:
   service:
     name: {{ include "lastcall.fullname" .root }}

@@ -1,5 +1,8 @@
 {{- $name := include "lastcall.fullname" . -}}
 {{- $v := .Values -}}
+{{- /* Old replicas must not count when new ones are spread. Before 1.27, a label tells them apart. */ -}}
+{{- $knowsRollouts := semverCompare ">=1.27.0-0" .Capabilities.KubeVersion.Version -}}
+{{- $rollout := printf "lastcall.internal/rollout: %q" (list .Chart.Version (omit $v "replicaCount") | toJson | sha256sum | trunc 10) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -26,6 +29,9 @@ spec:
       labels:
         {{- include "lastcall.labels" . | nindent 8 }}
         app.kubernetes.io/component: server
+        {{- if not $knowsRollouts }}
+        {{ $rollout }}
+        {{- end }}
       {{- with $v.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -44,15 +50,20 @@ spec:
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
       topologySpreadConstraints:
-        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
-        - topologyKey: {{ . }}
+        # With a second one for zones, a node that has no zone label would not be scored at all.
+        - topologyKey: kubernetes.io/hostname
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
+          {{- if $knowsRollouts }}
+          matchLabelKeys: [pod-template-hash]
+          {{- end }}
           labelSelector:
             matchLabels:
-              {{- include "lastcall.selectorLabels" $ | nindent 14 }}
+              {{- include "lastcall.selectorLabels" . | nindent 14 }}
               app.kubernetes.io/component: server
-        {{- end }}
+              {{- if not $knowsRollouts }}
+              {{ $rollout }}
+              {{- end }}
       containers:
         - name: lastcall
           {{- include "lastcall.containerSettings" . | nindent 10 }}

@@ -14,6 +14,9 @@
 - apiGroups: [lastcall.internal]
   resources: [nodeclearances/status]
   verbs: [patch]
+- apiGroups: [lastcall.internal]
+  resources: [scaledownrecords]
+  verbs: [list, create, patch, delete]
 - apiGroups: [authentication.k8s.io]
   resources: [tokenreviews]
   verbs: [create]
@@ -58,6 +61,9 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "lastcall.labels" . | nindent 4 }}
+  {{- with (.Values.serviceAccount | default dict).annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 {{ include "lastcall.grant" (dict "root" . "account" $name "name" $name "rules" (include "lastcall.clusterRules" .)) }}
 {{ include "lastcall.grant" (dict "root" . "account" $name "name" $name "namespace" .Release.Namespace "rules" (include "lastcall.namespaceRules" .)) }}
 {{ include "lastcall.grant" (dict "root" . "account" $name "name" (printf "%s-canary" $name) "namespace" .Values.canaryNamespace "rules" (include "lastcall.canaryRules" .)) }}

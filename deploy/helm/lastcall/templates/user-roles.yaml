@@ -32,7 +32,7 @@ rules:
   {{- end }}
 {{- end }}
 ---
-# For `kubectl lastcall audit` and `doctor`.
+# For the commands that only read: `kubectl lastcall scan`, `why`, `audit` and `doctor`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -40,11 +40,18 @@ metadata:
   labels: {{- include "lastcall.labels" . | nindent 4 }}
 rules:
   - apiGroups: [lastcall.internal]
-    resources: [nodeclearances]
+    resources: [nodeclearances, scaledownrecords]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [events, nodes, pods]
+    resources: [nodes, pods]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
     verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-autoscaler-status]
+    verbs: [get]
   - apiGroups: [""]
     resources: [services]
     resourceNames: [{{ $name }}]
@@ -56,8 +63,8 @@ rules:
     resources: [deployments]
     verbs: [list]
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingwebhookconfigurations]
-    verbs: [list]
+    resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
+    verbs: [get, list]
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]

@@ -24,6 +24,14 @@
 {{- fail "letFinish.jobs needs letFinish.enabled" -}}
 {{- end -}}
 
+{{- $word := "[A-Za-z0-9]([-\\w.]{0,61}[A-Za-z0-9])?" -}}
+{{- $key := printf "\\s*([a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?%s" $word -}}
+{{- $value := printf "\\s*(%s)?\\s*" $word -}}
+{{- $term := printf "(\\s*!%s\\s*|%s(\\s*(!=|==|=)%s|\\s+(in|notin)\\s*\\(%s(,%s)*\\))?\\s*)" $key $key $value $value $value -}}
+{{- if not (regexMatch (printf "^(\\s*|%s(,%s)*)$" $term $term) $v.enforceOn) -}}
+{{- fail (printf "enforceOn is %q, which is not a label selector: write one like \"pool in (ci,batch),!spot\"" $v.enforceOn) -}}
+{{- end -}}
+
 {{- if has $v.canaryNamespace (concat $v.exemptNamespaces $v.criticalNamespaces) -}}
 {{- fail (printf "canaryNamespace is %s, which is also in exemptNamespaces or criticalNamespaces: name an ordinary namespace" $v.canaryNamespace) -}}
 {{- end -}}

@@ -44,15 +44,17 @@ impl Answer {
 pub async fn run(cluster: &Cluster, args: args::Clear, format: Format) -> Result<Exit> {
     let outcome = decide(cluster, &args, &Interrupt::catch()?).await?;
     match format {
-        Format::Json => output::json(&outcome),
         Format::Text => print(&outcome, &args.terms),
+        _ => output::data(format, &outcome),
     }
     Ok(outcome.verdict.into())
 }
 
 async fn decide(cluster: &Cluster, args: &args::Clear, interrupt: &Interrupt) -> Result<Outcome> {
     let outcome = decide_for(cluster, &args.node, args, interrupt).await?;
-    let (Target::Name(name), Reason::NodeNotFound) = (&args.node, outcome.reason) else {
+    let (Target::Name(name), Reason::NodeNotFound | Reason::NodeMisnamed) =
+        (&args.node, outcome.reason)
+    else {
         return Ok(outcome);
     };
     // What looked like a name may be the ID of a node that is there.

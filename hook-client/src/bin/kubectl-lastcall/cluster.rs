@@ -7,7 +7,6 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::{GetParams, ListParams};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::{Request, Status};
 use kube::{Config, Resource};
 use lastcall_api::list::{self, Odd};
@@ -15,10 +14,11 @@ use lastcall_api::{MEMBER_LABEL, MemberInfo};
 use serde::de::DeserializeOwned;
 
 use crate::args::Connection;
+use crate::connection;
 use crate::output::{note, some_of};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const PAGE_SIZE: u32 = 500;
+const MAX_ODDITIES: usize = 1000;
 const MAX_LIST_ITEMS: usize = 200_000;
 
 #[derive(Clone)]
@@ -26,6 +26,7 @@ pub struct Cluster {
     pub kube: kube::Client,
     pub lastcall: lastcall_client::Client,
     pub url: String,
+    timeout: Duration,
     config: Config,
     without_retries: OnceLock<kube::Client>,
 }
@@ -58,25 +59,19 @@ impl<T> Listing<T> {
 
 impl Cluster {
     pub async fn connect(connection: &Connection) -> Result<Self> {
-        let options =
-            KubeConfigOptions { context: connection.context.clone(), ..Default::default() };
-        let config = match &connection.kubeconfig {
-            Some(path) => {
-                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await
-            }
-            None => Config::from_kubeconfig(&options).await.or_else(|error| {
-                // Whoever named a cluster must not be given the one that this pod runs in.
-                let named = options.context.is_some()
-                    || std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
-                if named { Err(error) } else { Config::incluster().or(Err(error)) }
-            }),
-        };
-        let config = config.context("no cluster to talk to; check --kubeconfig and --context")?;
+        let config = connection::config(connection).await?;
         let url = config.cluster_url.to_string();
         let kube =
             kube::Client::try_from(config.clone()).context("could not use the kubeconfig")?;
         let lastcall = lastcall_client::Client::new(kube.clone());
-        Ok(Self { kube, lastcall, url, config, without_retries: OnceLock::new() })
+        Ok(Self {
+            kube,
+            lastcall,
+            url,
+            timeout: connection.request_timeout,
+            config,
+            without_retries: OnceLock::new(),
+        })
     }
 
     /// For evictions, where 429 is an answer to show. It is made on demand, as that may run the
@@ -92,10 +87,10 @@ impl Cluster {
     }
 
     pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-        match tokio::time::timeout(CALL_TIMEOUT, call).await {
+        match tokio::time::timeout(self.timeout, call).await {
             Ok(Err(refusal @ kube::Error::Api(_))) => Err(refusal.into()),
             Ok(result) => result.with_context(|| format!("no usable answer from {}", self.url)),
-            Err(_) => bail!("no answer from {} within {CALL_TIMEOUT:?}", self.url),
+            Err(_) => bail!("no answer from {} within {:?}", self.url, self.timeout),
         }
     }
 
@@ -127,23 +122,45 @@ impl Cluster {
         namespace: Option<&str>,
         params: ListParams,
     ) -> Result<Listing<T>> {
+        let mut items = Vec::new();
+        let keep = |item: T| {
+            items.push(item);
+            ensure!(
+                items.len() <= MAX_LIST_ITEMS,
+                "there are more than {MAX_LIST_ITEMS} {}",
+                K::plural(&())
+            );
+            Ok(())
+        };
+        let odd = self.each::<K, T>(namespace, params, keep).await?;
+        Ok(Listing { items, odd })
+    }
+
+    /// Shows `keep` every `K`, a page at a time, and gives what is wrong with the first odd ones.
+    pub async fn each<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
+        &self,
+        namespace: Option<&str>,
+        params: ListParams,
+        mut keep: impl FnMut(T) -> Result<()>,
+    ) -> Result<Vec<String>> {
         let request = Request::new(K::url_path(&(), namespace));
         let fetch = |params: &ListParams| {
             let request = request.list(params);
             async { self.call(self.kube.request(request?)).await }
         };
-        let mut listing = Listing::default();
-        let keep = |item: Result<T, Box<Odd>>| {
-            match item {
-                Ok(item) => listing.items.push(item),
-                Err(odd) => listing.odd.push(format!("{} {odd}", K::kind(&()))),
-            }
-            let is_bounded = listing.items.len() + listing.odd.len() <= MAX_LIST_ITEMS;
-            ensure!(is_bounded, "there are more than {MAX_LIST_ITEMS} {}", K::plural(&()));
-            Ok(())
+        let mut oddities = Vec::new();
+        let sort = |item: Result<T, Box<Odd>>| {
+            item.map_or_else(
+                |odd| {
+                    let has_room = oddities.len() < MAX_ODDITIES;
+                    oddities.extend(has_room.then(|| format!("{} {odd}", K::kind(&()))));
+                    Ok(())
+                },
+                &mut keep,
+            )
         };
-        list::each(params.limit(PAGE_SIZE), fetch, keep).await?;
-        Ok(listing)
+        list::each(params.limit(PAGE_SIZE), fetch, sort).await?;
+        Ok(oddities)
     }
 
     /// The API server's clock, which is closer to every other party's than a laptop's is.
@@ -200,7 +217,8 @@ pub fn explain(error: &anyhow::Error) -> String {
         cause.is::<kube::Error>() || cause.is::<Box<kube::Error>>()
     };
     let ours = wrappers.take_while(|cause| !is_kube(*cause)).map(ToString::to_string);
-    for part in ours.chain([root]) {
+    let advice = connection::advice(&root).map(String::from);
+    for part in ours.chain([root]).chain(advice) {
         if !parts.last().is_some_and(|last| last.contains(&part)) {
             parts.push(part);
         }

@@ -2,9 +2,11 @@
 
 mod args;
 mod audit;
+mod autoscalers;
 mod clear;
 mod cluster;
 mod completion;
+mod connection;
 mod doctor;
 mod exit;
 mod interrupt;
@@ -14,16 +16,20 @@ mod pods;
 mod progress;
 mod release;
 mod remove;
+mod scan;
 mod target;
+mod version;
+mod watched;
+mod why;
 mod workload;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::args::{Args, Command};
+use crate::args::{Args, Command, Format};
 use crate::cluster::Cluster;
-use crate::exit::Exit;
+use crate::exit::{Exit, Usage};
 
 fn main() -> ExitCode {
     if completion::answer_kubectl() {
@@ -46,13 +52,22 @@ fn main() -> ExitCode {
 }
 
 async fn run(Args { command, connection, output }: Args) -> anyhow::Result<Exit> {
+    if output == Format::Csv && !matches!(command, Command::Audit(_)) {
+        return Err(Usage("only audit writes csv; use -o json or -o yaml".into()).into());
+    }
     let connect = Cluster::connect(&connection);
     match command {
         Command::Clear(args) => clear::run(&connect.await?, args, output).await,
         Command::Release(args) => release::run(&connect.await?, &args.clearance, output).await,
         Command::Remove(args) => Box::pin(remove::run(&connection, &args, output)).await,
+        Command::Scan(args) => Box::pin(scan::run(&connect.await?, &args, output)).await,
+        Command::Why(args) => {
+            let subject = args.subject().map_err(Usage)?;
+            why::run(&connect.await?, subject, &args, output).await
+        }
+        Command::Version { client } => version::run((!client).then_some(&connection), output).await,
         Command::Audit(args) => audit::run(&connect.await?, args, output).await,
-        Command::Doctor(args) => doctor::run(&connect.await?, args, output).await,
+        Command::Doctor(args) => Box::pin(doctor::run(&connect.await?, args, output)).await,
         Command::Completion { shell } => {
             completion::print_script(shell);
             Ok(Exit::Success)

@@ -7,6 +7,7 @@ use std::io::{Write, stderr, stdout};
 use lastcall_rules::text::plain;
 use serde::Serialize;
 
+use crate::args::Format;
 use crate::progress;
 
 const MAX_LINE_BYTES: usize = 4096;
@@ -24,9 +25,27 @@ pub fn note(line: impl AsRef<str>) {
     progress::above(|| drop(stderr().write_all(line.as_bytes())));
 }
 
-pub fn json(value: &impl Serialize) {
-    let _ = serde_json::to_writer_pretty(stdout(), value);
-    let _ = writeln!(stdout());
+/// As YAML if that is the format, and otherwise as JSON.
+pub fn data(format: Format, value: &impl Serialize) {
+    let text = match format {
+        Format::Yaml => serde_saphyr::to_string(value).ok(),
+        _ => serde_json::to_string_pretty(value).ok(),
+    };
+    let _ = writeln!(stdout(), "{}", text.unwrap_or_default().trim_end());
+}
+
+pub fn csv<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let mut writer = csv::Writer::from_writer(stdout());
+    let _ = writer.write_record(header);
+    for row in rows {
+        let _ = writer.write_record(row.iter().map(|cell| spreadsheet_text(cell)));
+    }
+}
+
+/// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+fn spreadsheet_text(cell: &str) -> String {
+    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']);
+    format!("{}{}", if is_formula { "'" } else { "" }, plain(cell, MAX_LINE_BYTES))
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {

@@ -1,27 +1,24 @@
 //! The pods on a node, read so that no pod's oddity hides it or any other.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
-use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1 as core;
-use kube::api::{ListParams, ObjectMeta};
-use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Resource};
+use kube::api::ListParams;
+use kube::runtime::watcher::Event;
 use lastcall_rules::Pod;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::cluster::Cluster;
+use crate::watched;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Value")]
 pub struct NodePod {
-    /// Only what a watch needs, and the labels. Users can put unreadable times into the rest.
-    meta: ObjectMeta,
+    pub labels: BTreeMap<String, String>,
     /// If the pod cannot be read this has only its name, which makes it workload.
     pub pod: Pod,
     pub has_empty_dir: bool,
@@ -37,48 +34,15 @@ impl From<Value> for NodePod {
             pod.metadata.uid = text("uid").unwrap_or_default();
             pod
         });
-        let meta = ObjectMeta {
-            resource_version: text("resourceVersion"),
-            labels: BTreeMap::deserialize(&object["metadata"]["labels"]).ok(),
-            ..ObjectMeta::default()
-        };
+        let labels = BTreeMap::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
         let mut volumes = object["spec"]["volumes"].as_array().into_iter().flatten();
-        Self { meta, pod, has_empty_dir: volumes.any(|volume| volume["emptyDir"].is_object()) }
+        Self { labels, pod, has_empty_dir: volumes.any(|volume| volume["emptyDir"].is_object()) }
     }
 }
 
 impl fmt::Display for NodePod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.pod.id().fmt(f)
-    }
-}
-
-impl Resource for NodePod {
-    type DynamicType = ();
-    type Scope = <core::Pod as Resource>::Scope;
-
-    fn kind((): &()) -> Cow<'_, str> {
-        core::Pod::kind(&())
-    }
-
-    fn group((): &()) -> Cow<'_, str> {
-        core::Pod::group(&())
-    }
-
-    fn version((): &()) -> Cow<'_, str> {
-        core::Pod::version(&())
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        core::Pod::plural(&())
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.meta
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.meta
     }
 }
 
@@ -93,7 +57,7 @@ fn bound_to(node: &str) -> String {
 
 /// One watch on a node's pods.
 pub struct Watch {
-    events: BoxStream<'static, watcher::Result<watcher::Event<NodePod>>>,
+    events: watched::Events,
     pods: BTreeMap<String, NodePod>,
     listed: bool,
     broken: bool,
@@ -101,8 +65,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(cluster: &Cluster, node: &str) -> Self {
-        let config = watcher::Config::default().fields(&bound_to(node));
-        let events = watcher(Api::all(cluster.kube.clone()), config).default_backoff().boxed();
+        let events = watched::all::<core::Pod>(cluster, None, &bound_to(node));
         Self { events, pods: BTreeMap::new(), listed: false, broken: false }
     }
 
@@ -118,27 +81,21 @@ impl Watch {
 
     /// Takes in one change. Safe to drop.
     pub async fn changed(&mut self) -> Result<()> {
-        use watcher::Error::{InitialListFailed, WatchStartFailed};
         let event = self.events.next().await.context("the watch on the pods ended")?;
-        self.broken = event.is_err();
+        let event = event.context("--wait and --drain need to list and watch pods")?;
+        self.broken = event.is_none();
         match event {
-            Ok(watcher::Event::Init) => {
+            Some(Event::Init) => {
                 self.listed = false;
                 self.pods.clear();
             }
-            Ok(watcher::Event::InitDone) => self.listed = true,
-            Ok(watcher::Event::InitApply(pod) | watcher::Event::Apply(pod)) => {
+            Some(Event::InitDone) => self.listed = true,
+            Some(Event::InitApply(pod) | Event::Apply(pod)) => {
+                let pod = NodePod::from(pod);
                 self.pods.insert(pod.to_string(), pod);
             }
-            Ok(watcher::Event::Delete(pod)) => drop(self.pods.remove(&pod.to_string())),
-            Err(
-                InitialListFailed(kube::Error::Api(status))
-                | WatchStartFailed(kube::Error::Api(status)),
-            ) if status.is_forbidden() => {
-                return Err(kube::Error::Api(status))
-                    .context("--wait and --drain need to list and watch pods");
-            }
-            Err(_) => {}
+            Some(Event::Delete(pod)) => drop(self.pods.remove(&NodePod::from(pod).to_string())),
+            None => {}
         }
         Ok(())
     }

@@ -29,8 +29,8 @@ pub async fn run(cluster: &Cluster, given: &str, format: Format) -> Result<Exit>
         (false, format!("There is no clearance or node {name}. {hint}."))
     };
     match format {
-        Format::Json => output::json(&json!({"name": name, "released": released})),
         Format::Text => say(message),
+        _ => output::data(format, &json!({"name": name, "released": released})),
     }
     Ok(if released { Exit::Success } else { Exit::Gone })
 }

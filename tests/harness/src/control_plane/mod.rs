@@ -171,6 +171,13 @@ impl ControlPlane {
             .collect()
     }
 
+    pub fn failed_open(&self) -> Vec<String> {
+        assert!(self.audited, "build the cluster with `audit_log()`");
+        (0..self.addresses.len())
+            .flat_map(|index| audit_log::failed_open(&self.audit_log(index)))
+            .collect()
+    }
+
     fn audit_log(&self, index: usize) -> PathBuf {
         self.sandbox.logs.join(format!("audit-{index}.log"))
     }

@@ -54,6 +54,8 @@ impl Sandbox {
         let mut command = tokio::process::Command::new(program);
         command.process_group(self.group.cast_signed());
         command.stdin(Stdio::null()).kill_on_drop(true);
+        // Go programs then collect garbage less often, which trades memory for CPU.
+        command.env("GOGC", "300");
         command
     }
 

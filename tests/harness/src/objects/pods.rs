@@ -65,6 +65,11 @@ impl PodBuilder {
         self.with(json!({"spec": {"restartPolicy": "Never"}}))
     }
 
+    /// Padded with this many bytes.
+    pub fn large(self, bytes: usize) -> Self {
+        self.annotated("padding", &"x".repeat(bytes))
+    }
+
     pub fn tolerating_everything(self) -> Self {
         self.with(json!({"spec": {"tolerations": [{"operator": "Exists"}]}}))
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use anyhow::Result;
 use axum::body::Body;
@@ -26,6 +26,7 @@ pub struct ApiLink {
     pub address: SocketAddr,
     pub faults: watch::Sender<Faults>,
     pub held_back: AtomicU64,
+    pub fails_next_canary: AtomicBool,
     upstream: kube::Client,
 }
 
@@ -36,6 +37,7 @@ impl ApiLink {
             address: plane.sandbox.subnet.free_address(),
             faults: watch::Sender::default(),
             held_back: AtomicU64::new(0),
+            fails_next_canary: AtomicBool::new(false),
             upstream: plane.client(api_server, None),
         });
         let forward = {
@@ -48,6 +50,10 @@ impl ApiLink {
 
     async fn forward(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>> {
         let uri = request.uri();
+        if uri.path().ends_with("/binding") && self.fails_next_canary.swap(false, Ordering::Relaxed)
+        {
+            return Ok(Response::builder().status(502).body(Body::empty())?);
+        }
         let is_watch = uri.query().is_some_and(|query| query.contains("watch=true"));
         let watched = uri.path().rsplit('/').next().filter(|_| is_watch).map(str::to_owned);
 

@@ -41,7 +41,13 @@ impl Container<'_> {
         let words = [&container.command, &container.args].map(|w| w.clone().unwrap_or_default());
         let words = words.concat();
         let (program, arguments) = words.split_first().context("the container has no command")?;
-        let mut command = plane.sandbox.command(stand_ins.binaries.join(program.trim_matches('/')));
+        // An image whose repository is a path stands for the programs in that directory.
+        let image = container.image.as_deref().and_then(|image| image.rsplit_once(':'));
+        let own =
+            image.map(|(repository, _)| Path::new(repository)).filter(|path| path.is_absolute());
+        let mut command = plane
+            .sandbox
+            .command(own.unwrap_or(&stand_ins.binaries).join(program.trim_matches('/')));
         command.args(arguments.iter().map(|word| relocate(word))).env_clear();
         for variable in container.env.iter().flatten() {
             command.env(&variable.name, relocate(&self.value_of(variable)?));

@@ -144,6 +144,13 @@ impl Replica {
         });
     }
 
+    /// Answers its next canary with an error, and returns once it has.
+    pub async fn fail_one_canary(&self) {
+        let pending = &self.link().fails_next_canary;
+        pending.store(true, Relaxed);
+        until("the replica sends a canary", || async { !pending.load(Relaxed) }).await;
+    }
+
     /// Ends [`Replica::cut_off`] and [`Replica::stall_watch`], and delivers what was held back.
     pub fn reconnect(&self) {
         self.link().faults.send_replace(super::api_link::Faults::default());

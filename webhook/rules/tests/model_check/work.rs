@@ -90,7 +90,8 @@ fn timing_matters(
     }
     match action {
         Action::Settle(entries) => !entries.is_empty(),
-        Action::WriteAck(_) => true,
+        // Ending at once would hide a `Safe` that is written as its TTL runs out.
+        Action::WriteAck(_) | Action::WriteEnd(_) => true,
         Action::ListPods => {
             let (world, life) = (&mut world.clone(), &mut life.clone());
             is_safe(&step(scenario, world, member, clearance, life, Event::Pods(Tally::default())))

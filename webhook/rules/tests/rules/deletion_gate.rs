@@ -61,8 +61,8 @@ fn a_node_waits_for_what_the_drain_would_kill() {
 fn checks_are_failing_while_most_recent_scale_downs_got_no_verdict() {
     for (history, second, failing) in [
         ("xx", 0, false),
-        ("xxx", 899, true),
-        ("xxx", 900, false),
+        ("xxx", 599, true),
+        ("xxx", 600, false),
         ("....xxx", 0, false),
         ("xxxx.", 0, true),
         ("xxxx..", 0, false),

@@ -4,6 +4,8 @@ mod deletion_gate;
 mod history;
 mod identity;
 mod ledger;
+mod life;
+mod loss;
 mod membership;
 mod patience;
 mod placement;

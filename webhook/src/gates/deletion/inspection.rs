@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_api::{NodeClearance, Verdict};
+use lastcall_api::{NodeClearance, RecordedPod, Verdict};
 use lastcall_rules::deletion_gate::{Candidate, Leftovers};
 use lastcall_rules::taint_gate::Remover;
 use lastcall_rules::verdict::PodList;
@@ -15,6 +15,7 @@ use crate::audit::{About, Audit, Event, EventReason};
 use crate::clearance::{self, Requests, Wish};
 use crate::cluster::SharedMember;
 use crate::cluster::pods::{Phases, PodLister};
+use crate::reports::held::HeldJobs;
 
 /// A verdict is waited for this much longer than a placement can be in flight.
 const GRACE: Duration = Duration::from_secs(10);
@@ -25,6 +26,7 @@ pub struct Inspections {
     pub requests: Arc<Requests>,
     pub pods: Arc<PodLister>,
     pub audit: Arc<Audit>,
+    pub held: Arc<HeldJobs>,
     /// For how long after its start a job is waited for.
     pub limit: Duration,
 }
@@ -136,27 +138,39 @@ impl Inspections {
         let checked = !matches!(outcome, Outcome::Unchecked(_));
         self.member.with(|member, now| member.checks.note(checked, now.moment));
         let facts = |pods| clearance::blocked(node, pods, &PodList::default()).1;
-        let why = match outcome {
+        let (pods, until, why) = match outcome {
             Outcome::NothingLeft => return,
             Outcome::Unchecked(why) => {
                 let message = format!("the deletion of node {node} was allowed unchecked: {why}");
                 return self.audit.unanswered(node, &message, !enforced);
             }
-            Outcome::Missed(pods) => format!(
-                "{}, and Karpenter may not have known. The node waits until that ends or Karpenter gives up",
-                facts(pods)
+            Outcome::Missed(pods) => (
+                pods,
+                None,
+                format!(
+                    "{}, and Karpenter may not have known. The node waits until that ends or Karpenter gives up",
+                    facts(pods)
+                ),
             ),
             Outcome::Jobs(pods, until) => {
-                format!(
-                    "{}, and the drain would not wait. The node does, until {until:.0} at the latest",
-                    facts(pods)
+                for pod in pods.named.iter().filter(|_| enforced) {
+                    self.held.hold(pod, node, *until);
+                }
+                (
+                    pods,
+                    Some(*until),
+                    format!(
+                        "{}, and the drain would not wait. The node does, until {until:.0} at the latest",
+                        facts(pods)
+                    ),
                 )
             }
         };
         let held = if enforced { "is held" } else { "would have been held" };
         let message = format!("the deletion of node {node} {held}: {why}");
         let event = Event::new(EventReason::DeletionHeld, About::Node, node, &message);
-        self.audit.events.push(Event { advisory: !enforced, ..event }, None);
+        let named = pods.named.iter().map(RecordedPod::from);
+        self.audit.report(Event { advisory: !enforced, until, ..event }, named, pods.count);
     }
 }
 

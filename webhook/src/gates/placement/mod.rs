@@ -95,10 +95,10 @@ impl PlacementGate {
         let answer = word(&ruling, placement);
         if matches!(ruling, Ruling::Deny(_) | Ruling::WouldDeny(_))
             && !placement.dry_run
-            && let Some(pod) = self.rejected_pod(placement, evidence, deadline).await
+            && let Some((pod, owner)) = self.rejected_pod(placement, evidence, deadline).await
         {
             let (advisory, now) = (!answer.enforced, self.member.moment());
-            self.audit.rejection(&pod, &placement.node, &answer.message, advisory, now);
+            self.audit.rejection((&pod, owner), &placement.node, &answer.message, advisory, now);
             if answer.enforced && matches!(placement.route, Route::Binding(_)) {
                 self.unplaced.denied(&pod, &placement.node, now);
             }
@@ -132,20 +132,21 @@ impl PlacementGate {
         }
     }
 
-    /// The pod to put the event on. `kubectl describe` finds events by UID, which a Binding may lack.
+    /// The pod to put the event on, and its owner. `kubectl describe` finds events by UID, which a Binding may lack.
     async fn rejected_pod(
         &self,
         placement: &Placement,
         mut evidence: Evidence,
         deadline: Instant,
-    ) -> Option<PodId> {
+    ) -> Option<(PodId, Option<String>)> {
         if placement.pod.uid.is_none() && evidence.pod.is_none() {
             self.gather(placement, Need::Pod, &mut evidence, deadline).await;
         }
-        match evidence.pod {
-            Some(Read::Found(pod)) => Some(pod.id()),
-            Some(Read::Missing) => None,
-            Some(Read::Failed) | None => Some(placement.pod.clone()),
+        match (evidence.pod, &placement.route) {
+            (Some(Read::Found(pod)), _) => Some((pod.id(), pod.owner())),
+            (Some(Read::Missing), _) => None,
+            (_, Route::Create { pod, .. }) => Some((placement.pod.clone(), pod.owner())),
+            (_, Route::Binding(_)) => Some((placement.pod.clone(), None)),
         }
     }
 }

@@ -139,7 +139,7 @@ impl PodSteering {
             plain(&who, 640)
         );
         let event = Event::new(EventReason::PodSteered, About::Node, node, &message);
-        self.audit.events.push(Event { advisory: !enforced, ..event }, None);
+        self.audit.report(Event { advisory: !enforced, ..event }, [pod.into()], 1);
     }
 }
 

@@ -171,7 +171,14 @@ impl TaintGate {
     /// With no verdict to be had, goes by what can be read.
     async fn by_glance(&self, attempt: &Try<'_>, ticket: &Ticket, why: &str) -> Answer<Reason> {
         let Try { words, remover, refusals, began, .. } = attempt;
-        let glance = self.inspector.glance(&self.requests.latest(ticket), *began + DEADLINE).await;
+        let (clearance, deadline) = (self.requests.latest(ticket), *began + DEADLINE);
+        // If even the node cannot be read, the trouble is lastcall's, and must not stop anything.
+        let api_answers = async {
+            refuses_unread(*remover, *refusals)
+                && matches!(timeout_at(deadline, self.nodes.read(words.node)).await, Ok(Ok(_)))
+        };
+        let (glance, may_refuse) =
+            tokio::join!(self.inspector.glance(&clearance, deadline), api_answers);
         let clearance = self.requests.latest(ticket);
         if let Ok(answer) = by_verdict(words, &clearance) {
             return answer;
@@ -180,7 +187,12 @@ impl TaintGate {
             let (reason, facts) = clearance::blocked(words.node, bound, in_flight);
             let answer = words
                 .blocked(Some(reason), &format!("{facts}, and the autoscaler may not have known"));
-            self.audit.refused_without_verdict(words.node, &answer.message, !words.enforced);
+            self.audit.refused_without_verdict(
+                words.node,
+                [bound, in_flight],
+                &answer.message,
+                !words.enforced,
+            );
             answer
         };
         match glance.finding {
@@ -191,11 +203,8 @@ impl TaintGate {
             // Where lastcall enforces, this one would have been waited for.
             Finding::Awaiting(_) if !words.enforced => Reason::NoMissedPods.into(),
             Finding::Awaiting(in_flight) => refuse(&PodList::default(), &in_flight),
-            _ if !glance.read_the_pods
-                && self.inspector.pods.is_oversized(words.node)
-                && refuses_unread(*remover, *refusals) =>
-            {
-                let answer = words.unknown(true, "its pods are too large to read in time");
+            _ if glance.pods_are_slow && may_refuse => {
+                let answer = words.unknown(true, "its pods could not be listed in time");
                 self.audit.unanswered(words.node, &answer.message, !words.enforced);
                 answer
             }

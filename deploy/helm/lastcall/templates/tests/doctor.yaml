@@ -1,4 +1,5 @@
-{{- $name := include "lastcall.fullname" . -}}
+{{- if dig "enabled" true (.Values.tests | default dict) }}
+{{- $name := include "lastcall.fullname" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -30,7 +31,8 @@ metadata:
     app.kubernetes.io/component: test
   annotations:
     helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation
+    {{- /* An older Helm would delete the pod before `helm test --logs` has read its log. */}}
+    helm.sh/hook-delete-policy: before-hook-creation{{ if semverCompare ">=4.1.0-0" .Capabilities.HelmVersion.Version }},hook-succeeded{{ end }}
 spec:
   restartPolicy: Never
   serviceAccountName: {{ $name }}-doctor
@@ -44,3 +46,4 @@ spec:
         - doctor
         - --namespace={{ .Release.Namespace }}
         - --wait={{ add (div (include "lastcall.millis" .Values.commitBound) 500) 10 }}s
+{{- end }}

@@ -1,17 +1,20 @@
 //! The command line, with its help.
 
+mod questions;
 mod remove;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand, ValueEnum};
-use jiff::Timestamp;
 use lastcall_rules::text::is_object_name;
 
+use self::questions::since;
+pub use self::questions::{Audit, Scan, Subject, Why};
 pub use self::remove::{MAX_IN_PROGRESS, Remove};
 use crate::target::Target;
 
+const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(86_400);
 
 /// Remove nodes without losing pods, and see what lastcall has stopped.
@@ -23,7 +26,9 @@ const DAY: Duration = Duration::from_secs(86_400);
     max_term_width = 100,
     after_help = "\
 Examples:
+  kubectl lastcall scan
   kubectl lastcall doctor
+  kubectl lastcall why node/node-a
   kubectl cordon node-a && kubectl lastcall clear node-a && ./terminate node-a
   kubectl lastcall remove -l pool=old --drain --parallel 3 -- ./terminate-from-env
   kubectl lastcall audit --since 24h
@@ -51,12 +56,25 @@ pub struct Connection {
     /// The kubeconfig context to use
     #[arg(long, global = true, value_name = "NAME")]
     pub context: Option<String>,
+    /// Act as this user
+    #[arg(long = "as", global = true, value_name = "USER")]
+    pub as_user: Option<String>,
+    /// Act as a member of this group too (repeatable)
+    #[arg(long, global = true, value_name = "GROUP", requires = "as_user")]
+    pub as_group: Vec<String>,
+    /// How long to wait for one request. 0 means the longest, 1h
+    #[arg(long, global = true, value_name = "DURATION", default_value = "15s")]
+    #[arg(value_parser = request_timeout)]
+    pub request_timeout: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     Text,
     Json,
+    Yaml,
+    /// Only for audit
+    Csv,
 }
 
 #[derive(Subcommand)]
@@ -96,12 +114,27 @@ Exit codes: 0 enough were removed; 3, 4 or 5 too few were, as nodes were busy, g
 1 error, also when COMMAND fails; 2 wrong usage."#
     )]
     Remove(Box<Remove>),
-    /// Show what was rejected, aborted and lost, as one timeline
+    /// Find out whether this cluster needs lastcall. It only reads, and needs nothing installed
+    #[command(after_help = "\
+Examples:
+  kubectl lastcall scan
+  kubectl lastcall scan --watch 1h    # also count the pods that die with their nodes")]
+    Scan(Scan),
+    /// Explain why a node will not go, or why a pod is Pending, held or gone
+    #[command(after_help = "\
+Examples:
+  kubectl lastcall why node/node-a
+  kubectl lastcall why pod/build-x7k2m -n ci
+
+Exit codes: 0 explained; 4 it does not exist and is not on record; 1 error, 2 wrong usage.")]
+    Why(Why),
+    /// Show what was saved and lost, as totals and as a timeline
     #[command(after_help = "\
 Examples:
   kubectl lastcall audit --since 24h
   kubectl lastcall audit --node node-a
-  kubectl lastcall audit --namespace shop -o json")]
+  kubectl lastcall audit --pod web-0 --namespace shop
+  kubectl lastcall audit --since 7d -o csv")]
     Audit(Audit),
     /// Check that lastcall is protecting the cluster, and say what to fix if not
     #[command(after_help = "\
@@ -111,6 +144,12 @@ Examples:
 
 Exit codes: 0 protecting, perhaps with warnings; 1 a check failed.")]
     Doctor(Doctor),
+    /// Print the versions of this program and of the replicas
+    Version {
+        /// Only this program's
+        #[arg(long)]
+        client: bool,
+    },
     /// Print a shell's completion script
     #[command(after_help = r#"Examples:
   eval "$(kubectl-lastcall completion bash)"
@@ -159,23 +198,13 @@ pub struct Release {
 }
 
 #[derive(clap::Args)]
-pub struct Audit {
-    /// Only what happened in the last DURATION, or after an RFC 3339 time
-    #[arg(long, value_name = "DURATION|TIME", value_parser = since)]
-    pub since: Option<Timestamp>,
-    /// Only this node, which need not exist any more
-    #[arg(long, value_name = "NAME", value_parser = Target::parse_name)]
-    pub node: Option<String>,
-    /// Only what concerns pods in this namespace
-    #[arg(short, long, value_name = "NAME", value_parser = namespace)]
-    pub namespace: Option<String>,
-}
-
-#[derive(clap::Args)]
 pub struct Doctor {
     /// Where lastcall is installed [default: look for it]
     #[arg(short, long, value_name = "NAME", value_parser = namespace)]
     pub namespace: Option<String>,
+    /// Look for it in all namespaces, as is the default
+    #[arg(short = 'A', long, conflicts_with = "namespace")]
+    pub all_namespaces: bool,
     /// Check again until nothing fails, for up to this long
     #[arg(long, value_name = "DURATION", value_parser = wait)]
     pub wait: Option<Duration>,
@@ -201,11 +230,10 @@ fn namespace(text: &str) -> Result<String, &'static str> {
     if is_object_name(text) { Ok(text.into()) } else { Err("that is not a namespace's name") }
 }
 
-fn since(text: &str) -> Result<Timestamp, &'static str> {
-    if let Ok(ago) = duration(text) {
-        return Ok(Timestamp::now().checked_sub(ago).unwrap_or(Timestamp::MIN));
-    }
-    text.parse().map_err(|_| "write a duration such as 24h, or a time such as 2030-01-31T08:00:00Z")
+/// As kubectl takes it, so a bare number is seconds.
+fn request_timeout(text: &str) -> Result<Duration, String> {
+    let given = text.parse().map(Duration::from_secs).or_else(|_| duration(text))?;
+    Ok(if given.is_zero() { HOUR } else { given.min(HOUR) })
 }
 
 #[cfg(test)]
@@ -214,7 +242,9 @@ mod tests {
 
     #[test]
     fn wrong_usage_exits_2_and_names_the_cause() {
-        let cases: [(&[&str], &str); 16] = [
+        let cases: [(&[&str], &str); 18] = [
+            (&["scan", "--watch", "10"], "with its unit"),
+            (&["doctor", "--as-group", "ops"], "--as <USER>"),
             (&["clear", "no_such"], "not a node's name or provider ID"),
             (&["clear", "a", "--timeout", "30"], "with its unit"),
             (&["clear", "a", "--timeout", "11m"], "from 1s to 600s"),

@@ -1,53 +1,21 @@
-//! Merges events and clearances into one timeline. No I/O.
+//! Merges the record, clearances and events into one timeline. No I/O.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Event;
-use kube::ResourceExt;
-use lastcall_api::{EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_NODE_ANNOTATION};
-use lastcall_client::{NodeClearance, Reason, Verdict};
-use serde::{Deserialize, Serialize};
+use lastcall_api::{RecordEntry, RecordPage, RecordedPod};
+use lastcall_client::NodeClearance;
+use serde::Serialize;
 
+use super::{Entry, Kind};
 use crate::args::Audit;
 
 /// A clearance is usually created at most this long before its verdict's event.
 const TIME_TO_VERDICT: SignedDuration = SignedDuration::from_secs(60);
 
-/// Named as the event reasons are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Kind {
-    BindingRejected,
-    ScaleDownAborted,
-    ScaleDownUnverified,
-    ScaleDownCleared,
-    StuckTaint,
-    PodLost,
-}
-
-#[derive(Clone, Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Entry {
-    /// The last time that it happened.
-    pub time: Timestamp,
-    pub kind: Kind,
-    /// Audit mode recorded it, and let it through.
-    pub advisory: bool,
-    pub count: usize,
-    pub node: String,
-    /// As `namespace/name`; the first 20.
-    pub pods: Vec<String>,
-    pub pod_count: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub clearance: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub requester: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<Reason>,
-    pub message: String,
-}
-
+/// How often each thing happened, retries included.
 #[derive(Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Totals {
@@ -62,64 +30,67 @@ pub struct Totals {
     pub pods_lost: usize,
 }
 
-impl Entry {
-    pub fn of_event(event: &Event) -> Option<Self> {
-        let annotation = |key| event.annotations().get(key).cloned();
-        let about = &event.involved_object;
-        let name = about.name.clone().unwrap_or_default();
-        let pod = (about.kind.as_deref() == Some("Pod"))
-            .then(|| format!("{}/{name}", about.namespace.as_deref().unwrap_or_default()));
-        Some(Self {
-            time: event.last_timestamp.as_ref().or(event.metadata.creation_timestamp.as_ref())?.0,
-            kind: serde_json::from_value(event.reason.clone()?.into()).ok()?,
-            advisory: annotation(EVENT_ADVISORY_ANNOTATION).is_some_and(|value| value == "true"),
-            count: event.count.and_then(|count| count.try_into().ok()).unwrap_or(1),
-            node: annotation(EVENT_NODE_ANNOTATION).or(pod.is_none().then_some(name))?,
-            pod_count: pod.iter().len(),
-            pods: pod.into_iter().collect(),
-            clearance: annotation(EVENT_CLEARANCE_ANNOTATION),
-            requester: None,
-            reason: None,
-            message: event.message.clone().unwrap_or_default(),
-        })
+/// Keeps only the pods that were asked about. `None` if the entry is not about what was asked.
+fn narrowed(mut entry: Entry, filter: &Audit) -> Option<Entry> {
+    let is_wanted = |pod: &RecordedPod| {
+        filter.namespace.as_ref().is_none_or(|namespace| pod.namespace == *namespace)
+            && filter.pod.as_ref().is_none_or(|name| pod.name == *name || pod.to_string() == *name)
+    };
+    let is_about_pods = filter.namespace.is_some() || filter.pod.is_some();
+    if is_about_pods {
+        entry.pods.retain(is_wanted);
+        entry.pod_count = entry.pods.len();
     }
-
-    fn of_clearance(clearance: &NodeClearance) -> Option<Self> {
-        let status = clearance.status.as_ref()?;
-        let gate = clearance.spec.taint_gate.as_ref();
-        Some(Self {
-            time: clearance.creation_timestamp()?.0,
-            kind: match status.verdict? {
-                Verdict::Safe => Kind::ScaleDownCleared,
-                Verdict::Abort => Kind::ScaleDownAborted,
-                Verdict::Unknown => Kind::ScaleDownUnverified,
-                Verdict::Gone => return None,
-            },
-            advisory: gate.is_some_and(|gate| gate.advisory),
-            count: 1,
-            node: clearance.spec.node_name.clone(),
-            pods: status.pods.iter().map(ToString::to_string).collect(),
-            pod_count: status.pod_count.and_then(|count| count.try_into().ok()).unwrap_or(0),
-            clearance: Some(clearance.name_any()),
-            requester: clearance.spec.requester.clone(),
-            reason: status.reason,
-            message: status.message.clone().unwrap_or_default(),
-        })
-    }
-
-    fn matches(&self, filter: &Audit) -> bool {
-        let has_pod_in = |namespace: &String| {
-            self.pods.iter().any(|pod| pod.split('/').next() == Some(namespace))
-        };
-        filter.since.is_none_or(|since| self.time.as_second() >= since.as_second())
-            && filter.node.as_ref().is_none_or(|node| self.node == *node)
-            && filter.namespace.as_ref().is_none_or(has_pod_in)
-    }
+    let matches = filter.since.is_none_or(|since| entry.time.as_second() >= since.as_second())
+        && filter.node.as_ref().is_none_or(|node| entry.node == *node)
+        && !(is_about_pods && entry.pods.is_empty());
+    (matches && entry.count > 0).then_some(entry)
 }
 
-/// Oldest first. A verdict that has both a clearance and an event is told once, by the clearance.
-pub fn merge(events: &[Event], clearances: &[NodeClearance], filter: &Audit) -> Vec<Entry> {
-    let mut verdicts: Vec<_> = clearances.iter().filter_map(Entry::of_clearance).collect();
+/// The record's entries, with what every replica noted told once, and each loss by itself.
+fn recorded(pages: &[RecordPage]) -> Vec<Entry> {
+    let mut all: Vec<&RecordEntry> = pages.iter().flat_map(|page| &page.entries).collect();
+    all.retain(|entry| entry.kind != Kind::Other);
+    all.sort_by_key(|entry| Reverse(entry.pod_count));
+    let mut told = BTreeSet::new();
+    all.retain(|entry| match (entry.kind, &entry.node_uid) {
+        (kind, Some(uid)) => told.insert((kind, uid.clone())),
+        (Kind::JobFinished, _) => {
+            told.insert((entry.kind, format!("{:?}", entry.pods.first().map(ToString::to_string))))
+        }
+        _ => true,
+    });
+    let split = |entry: Entry| -> Vec<Entry> {
+        if entry.kind != Kind::PodLost {
+            return vec![entry];
+        }
+        let unnamed = entry.pod_count.saturating_sub(entry.pods.len());
+        let bare = Entry { pods: Vec::new(), pod_count: unnamed, count: 1, ..entry };
+        let named = |pod| Entry { pods: vec![pod], pod_count: 1, ..bare.clone() };
+        entry.pods.into_iter().map(named).chain((unnamed > 0).then(|| bare.clone())).collect()
+    };
+    all.into_iter().cloned().map(Entry::from).flat_map(split).collect()
+}
+
+/// Oldest first. What several sources have is told once: by the record, or else by a clearance.
+pub fn merge(
+    pages: &[RecordPage],
+    events: &[Event],
+    clearances: &[NodeClearance],
+    filter: &Audit,
+) -> Vec<Entry> {
+    let (mut verdicts, mut entries): (Vec<_>, Vec<_>) =
+        recorded(pages).into_iter().partition(Entry::is_verdict);
+    let named: BTreeSet<_> = verdicts.iter().filter_map(|entry| entry.clearance.clone()).collect();
+    let stored = clearances.iter().filter_map(Entry::of_clearance);
+    verdicts
+        .extend(stored.filter(|entry| entry.clearance.iter().all(|name| !named.contains(name))));
+    let key = |entry: &Entry, pod: Option<&RecordedPod>| {
+        (entry.kind, entry.advisory, entry.node.clone(), pod.map(ToString::to_string))
+    };
+    let keys = entries.iter().flat_map(|entry| [key(entry, None), key(entry, entry.pods.first())]);
+    let on_record: BTreeSet<_> = keys.collect();
+
     verdicts.sort_by_key(|verdict| Reverse(verdict.time));
     let mut unmatched = BTreeMap::<_, Vec<&Entry>>::new();
     for verdict in &verdicts {
@@ -128,26 +99,27 @@ pub fn merge(events: &[Event], clearances: &[NodeClearance], filter: &Audit) -> 
 
     let mut events: Vec<_> = events.iter().collect();
     events.sort_by_key(|event| &event.last_timestamp);
-    let mut entries = Vec::new();
     for event in events {
-        let Some(mut entry) = Entry::of_event(event) else { continue };
+        let is_new = |entry: &Entry| !on_record.contains(&key(entry, entry.pods.first()));
+        let Some(mut entry) = Entry::of_event(event).filter(is_new) else { continue };
         // An event counts a series of verdicts but names only the last one's clearance, and any of
         // them may have been released or pruned. Keep just the ones that no clearance tells of.
         let first = event.first_timestamp.as_ref().map_or(entry.time, |first| first.0);
         if let Some(verdicts) = unmatched.get_mut(&(entry.node.clone(), entry.kind)) {
             verdicts.retain(|verdict| {
-                let during = verdict.time <= entry.time
+                let during = verdict.time.as_second() <= entry.time.as_second()
                     && first.duration_since(verdict.time) <= TIME_TO_VERDICT;
                 let counted = entry.count > 0 && (during || verdict.clearance == entry.clearance);
-                entry.count -= usize::from(counted);
+                entry.count = entry.count.saturating_sub(usize::from(counted) * verdict.count);
                 !counted
             });
         }
         entries.push(entry);
     }
     entries.extend(verdicts);
-    entries.retain(|entry| entry.count > 0 && entry.matches(filter));
-    entries.sort_by_key(|entry| (entry.time, entry.kind));
+    let mut entries: Vec<_> =
+        entries.into_iter().filter_map(|entry| narrowed(entry, filter)).collect();
+    entries.sort_by_key(|entry| (entry.time.as_second(), entry.kind));
     entries
 }
 
@@ -159,7 +131,7 @@ pub fn totals(entries: &[Entry]) -> Totals {
         match (entry.kind, entry.advisory) {
             (Kind::BindingRejected, false) => {
                 totals.placements_rejected += entry.count;
-                rejected.extend(&entry.pods);
+                rejected.extend(entry.pods.iter().map(ToString::to_string));
             }
             (Kind::BindingRejected, true) => totals.placements_would_be_rejected += entry.count,
             (Kind::ScaleDownAborted, false) => totals.scale_downs_aborted += entry.count,
@@ -167,7 +139,8 @@ pub fn totals(entries: &[Entry]) -> Totals {
             (Kind::ScaleDownUnverified, _) => totals.scale_downs_unverified += entry.count,
             (Kind::ScaleDownCleared, _) => totals.scale_downs_cleared += entry.count,
             (Kind::StuckTaint, _) => stuck.extend([&entry.node]),
-            (Kind::PodLost, _) => totals.pods_lost += 1,
+            (Kind::PodLost, _) => totals.pods_lost += entry.pod_count,
+            _ => {}
         }
     }
     Totals { pods_rejected: rejected.len(), stuck_taints: stuck.len(), ..totals }
@@ -175,6 +148,9 @@ pub fn totals(entries: &[Entry]) -> Totals {
 
 #[cfg(test)]
 mod tests {
+    use lastcall_api::{
+        EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_NODE_ANNOTATION,
+    };
     use serde_json::{Value, from_value, json};
 
     use super::*;
@@ -210,10 +186,11 @@ mod tests {
             clearance("kept", abort()),
             clearance("standing", json!({"verdict": "Safe"})),
         ];
-        merge(&events, &clearances, filter)
+        merge(&[], &events, &clearances, filter)
     }
 
-    const ALL: Audit = Audit { since: None, node: None, namespace: None };
+    const ALL: Audit =
+        Audit { since: None, node: None, pod: None, namespace: None, all_namespaces: false };
 
     #[test]
     fn a_verdict_counts_once_and_audit_mode_counts_apart() {
@@ -224,6 +201,20 @@ mod tests {
             ..Totals::default()
         };
         assert_eq!(totals(&timeline(&ALL)), expected);
+    }
+
+    #[test]
+    fn a_loss_that_two_replicas_and_an_event_tell_of_counts_once_with_its_unnamed_pods() {
+        let pod = RecordedPod { namespace: "ci".into(), name: "job".into(), owner: None };
+        let lost = RecordEntry::new(Kind::PodLost, "a", "", jiff::Timestamp::UNIX_EPOCH);
+        let lost = RecordEntry { node_uid: Some("uid".into()), ..lost.about([pod], 300) };
+        let page = RecordPage { entries: vec![lost], ..RecordPage::default() };
+        let about = json!({"kind": "Pod", "namespace": "ci", "name": "job"});
+        let event = event("PodLost", 1, &about, &json!({EVENT_NODE_ANNOTATION: "a"}));
+
+        let entries = merge(&[page.clone(), page], &[event], &[], &ALL);
+
+        assert_eq!((entries.len(), totals(&entries).pods_lost), (2, 300));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use super::finding::{Check, Finding};
 use super::members::Members;
 use crate::audit::{Entry, Kind};
 use crate::nodes::Node;
-use crate::output::counted;
+use crate::output::{counted, some_of};
 
 /// A pod that was denied within this time counts as being denied.
 const RECENTLY: SignedDuration = SignedDuration::from_mins(2);
@@ -44,7 +44,7 @@ pub fn closed_nodes(
     let closes = |c: &&NodeClearance| c.stands() && !c.spec.taint_gate.iter().any(|g| g.advisory);
     for clearance in clearances.iter().filter(closes) {
         let cause = format!("clearance {}", clearance.name_any());
-        causes.entry(&clearance.spec.node_name).or_default().push(cause);
+        causes.entry(clearance.node()).or_default().push(cause);
     }
     check.ok(listed(causes.iter().map(|(node, causes)| format!("{node} ({})", causes.join(", ")))))
 }
@@ -77,7 +77,7 @@ pub fn denied_pods(events: &Result<Vec<Event>>, now: Timestamp) -> Finding {
     let mut denials = BTreeMap::<_, usize>::new();
     for entry in events.iter().filter_map(Entry::of_event).filter(is_denial) {
         if now.duration_since(entry.time) <= RECENTLY {
-            *denials.entry((entry.pods.concat(), entry.node)).or_default() += entry.count;
+            *denials.entry((some_of(&entry.pods, 1), entry.node)).or_default() += entry.count;
         }
     }
     if denials.is_empty() {
@@ -90,6 +90,29 @@ pub fn denied_pods(events: &Result<Vec<Event>>, now: Timestamp) -> Finding {
         format!("in the last {RECENTLY:#}: {}", listed(denials)),
         "usual during a scale-down; if it lasts, finish removing the node, or reopen it",
     )
+}
+
+pub fn unplaced_pods(members: &Members) -> Finding {
+    let check = Check("unplaced-pods");
+    let pods = members.live.iter().flat_map(|member| &member.info.unplaced_pods);
+    let pods: BTreeMap<_, _> = pods.map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
+    if pods.is_empty() {
+        return check.ok("none");
+    }
+    let pods = pods.iter().map(|((namespace, name), pod)| {
+        format!("{namespace}/{name} (denied {} {}s ago)", pod.denied_node, pod.seconds)
+    });
+    check.warning(
+        format!("denied a node, and still without one: {}", listed(pods)),
+        "`kubectl lastcall why pod/NAME` says more; if its scheduler does not try again, create the pod anew",
+    )
+}
+
+pub fn held_jobs(members: &Members) -> Finding {
+    let jobs: BTreeSet<_> = members.live.iter().flat_map(|member| &member.info.held_jobs).collect();
+    let jobs =
+        jobs.iter().map(|job| format!("{} waits for {} until {:.0}", job.node, job.pod, job.until));
+    Check("held-jobs").ok(listed(jobs))
 }
 
 fn listed(items: impl ExactSizeIterator<Item = String>) -> String {

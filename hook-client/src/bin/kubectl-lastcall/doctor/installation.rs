@@ -1,5 +1,7 @@
 //! Finds what is left of an installation, and checks that its parts are there.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::{
@@ -8,13 +10,14 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use lastcall_client::NodeClearance;
 use serde_json::json;
 
 use super::finding::{Check, Finding};
-use crate::cluster::{Cluster, Listing, labelled};
+use crate::cluster::{Cluster, Listing, labelled, settings_of};
 use crate::output::{counted, some_of};
 
 const OURS: &str = "app.kubernetes.io/name=lastcall";
@@ -22,7 +25,10 @@ pub const REINSTALL: &str = "run `helm upgrade --install` with your values, whic
 
 /// What the server cannot protect without: group, resource, subresource, verbs, and whether the
 /// right is needed only in its own namespace.
-const RIGHTS: [(&str, &str, &str, &[&str], bool); 6] = [
+type Right = (&'static str, &'static str, &'static str, &'static [&'static str], bool);
+
+const SINCE_0_2: Right = ("", "pods", "", &["watch"], false);
+const RIGHTS: [Right; 6] = [
     ("", "nodes", "", &["get", "list", "watch"], false),
     ("", "pods", "", &["get", "list"], false),
     ("", "events", "", &["create"], false),
@@ -122,6 +128,33 @@ impl Installation {
         }
     }
 
+    /// Shown only if the replicas' pods can be read, and there are several.
+    pub async fn check_spread(&self, cluster: &Cluster) -> Option<Finding> {
+        let servers = labelled(&format!("{OURS},app.kubernetes.io/component=server"));
+        let pods =
+            cluster.list::<Pod, lastcall_rules::Pod>(Some(self.namespace.as_ref()?), servers);
+        let mut pods = pods.await.ok()?;
+        pods.retain(|pod| {
+            pod.metadata.deletion_timestamp.is_none()
+                && !pod.is_finished()
+                && !pod.spec.node_name.is_empty()
+        });
+        let nodes: BTreeSet<_> = pods.iter().map(|pod| &pod.spec.node_name).collect();
+        let check = Check("spread");
+        (pods.len() > 1).then(|| match nodes.first() {
+            Some(node) if nodes.len() == 1 => check.warning(
+                format!(
+                    "every replica is on node {node}, so losing it leaves the cluster unguarded"
+                ),
+                format!(
+                    "if another node has room, run {}",
+                    self.kubectl(&format!("delete pod {}", pods[0].metadata.name))
+                ),
+            ),
+            _ => check.ok(format!("the replicas are on {}", counted(nodes.len(), "node"))),
+        })
+    }
+
     pub async fn check_rbac(&self, cluster: &Cluster) -> Finding {
         let check = Check("rbac");
         let pod =
@@ -131,7 +164,9 @@ impl Installation {
             return check.skipped("the Deployment, which names the ServiceAccount, was not read");
         };
         let api = &Api::<SubjectAccessReview>::all(cluster.kube.clone());
-        let reviews = RIGHTS.iter().flat_map(|&(group, resource, subresource, verbs, local)| {
+        let is_first_release = settings_of(self.readable_leases()).version.starts_with("0.1.");
+        let rights = RIGHTS.iter().chain((!is_first_release).then_some(&SINCE_0_2));
+        let reviews = rights.flat_map(|&(group, resource, subresource, verbs, local)| {
             verbs.iter().map(move |verb| async move {
                 let review = serde_json::from_value(json!({"spec": {
                     "user": format!("system:serviceaccount:{namespace}:{account}"),

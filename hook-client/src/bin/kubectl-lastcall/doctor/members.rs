@@ -109,6 +109,14 @@ impl Members {
                 format!("wait {}s, or run this with --wait=2m", bound.unwrap_or(0).div_ceil(1000)),
             );
         }
+        let troubled = serving.iter().filter(|member| member.info.warm);
+        let mut problems = troubled.filter_map(|m| Some((&m.name, m.info.problem.as_ref()?)));
+        if let Some((name, problem)) = problems.next() {
+            return CHECK.failed(
+                format!("{running}, but {name} can give no verdict: {problem}"),
+                "if that lasts, read its log, and see whether the API server is slow or throttles it",
+            );
+        }
         let audit = serving.iter().any(|member| member.info.audit);
         let mode = if audit { "; audit mode, so taints deny nothing" } else { "" };
         CHECK.ok(format!("{running}, {warm} warm{mode}"))

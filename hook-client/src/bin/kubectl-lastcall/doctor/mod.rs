@@ -2,6 +2,7 @@
 
 mod activity;
 mod finding;
+mod gates;
 mod installation;
 mod members;
 mod path;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::api::ListParams;
+use lastcall_api::MemberInfo;
 use lastcall_rules::text::is_object_name;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -23,7 +25,7 @@ use crate::cluster::{Cluster, Listing, explain, settings_of};
 use crate::exit::Exit;
 use crate::output::{self, counted, say};
 use crate::progress::Progress;
-use crate::{audit, nodes};
+use crate::{audit, autoscalers, nodes};
 
 const CHECK_AGAIN: Duration = Duration::from_secs(1);
 
@@ -38,17 +40,20 @@ pub async fn run(cluster: &Cluster, args: Doctor, format: Format) -> Result<Exit
     let Examination { installation, members, mut findings } = until_well(cluster, &args).await?;
 
     if !installation.is_absent() {
-        findings.extend(survey(cluster, &installation, &members).await);
+        findings.extend(Box::pin(survey(cluster, &installation, &members)).await);
     }
 
     let (healthy, summary) = conclude(&findings);
     match format {
         Format::Text => print(&findings, &summary),
-        Format::Json => output::json(&json!({
-            "healthy": healthy,
-            "namespace": installation.namespace,
-            "checks": findings,
-        })),
+        _ => output::data(
+            format,
+            &json!({
+                "healthy": healthy,
+                "namespace": installation.namespace,
+                "checks": findings,
+            }),
+        ),
     }
     Ok(if healthy { Exit::Success } else { Exit::Error })
 }
@@ -102,6 +107,9 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
     findings.extend(installation::check_odd_clearances(&clearances));
     findings.extend(members.check(&installation));
     findings.extend(path);
+    if members.serving().next().is_some() {
+        findings.extend(gates::check(cluster, &installation, &settings_of(leases).gates).await);
+    }
     Ok(Examination { installation, members, findings })
 }
 
@@ -111,17 +119,25 @@ async fn survey(cluster: &Cluster, installation: &Installation, members: &Member
     if strict::is_strict(installation) {
         findings.push(strict::check(cluster, installation).await);
     }
-    let (nodes, clearances, events) = tokio::join!(
+    let (nodes, clearances, events, autoscalers, record, spread) = tokio::join!(
         nodes::list(cluster, ListParams::default()),
         audit::clearances(cluster),
         audit::events(cluster, None),
+        autoscalers::deployed(cluster),
+        gates::record(cluster, installation.now),
+        installation.check_spread(cluster),
     );
-    let keys = settings_of(installation.readable_leases()).taints;
+    let MemberInfo { taints: keys, gates, .. } = settings_of(installation.readable_leases());
     let events = events.map(Listing::warn);
+    findings.extend(spread);
     findings.extend([
+        record,
+        gates::autoscalers(&autoscalers, &gates),
         activity::closed_nodes(&nodes, &clearances.unwrap_or_default().items, members, &keys),
         activity::stuck_taints(members),
         activity::denied_pods(&events, installation.now),
+        activity::unplaced_pods(members),
+        activity::held_jobs(members),
     ]);
     findings
 }

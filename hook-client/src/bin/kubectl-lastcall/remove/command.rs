@@ -65,11 +65,11 @@ impl Command {
 
     pub fn start(&self, node: &Node) -> Result<Running> {
         let output = match self.format {
-            _ if self.relayed && (self.format == Format::Json || stdout().is_terminal()) => {
+            _ if self.relayed && (self.format != Format::Text || stdout().is_terminal()) => {
                 Stdio::piped()
             }
-            Format::Json => stderr().into(),
             Format::Text => Stdio::inherit(),
+            _ => stderr().into(),
         };
         let mut child = tokio::process::Command::new(&self.program)
             .args(&self.arguments)

@@ -48,6 +48,20 @@ use crate::interrupt::Interrupt;
 use crate::nodes;
 use crate::output::note;
 
+/// What a run of `remove` has done to the node, for people.
+pub fn describe_claim(node: &nodes::Node) -> Option<String> {
+    let claim::Claim { requester, stage, renewed_at, .. } = claim::Claim::on(node)?;
+    let state = match stage {
+        claim::Stage::Claimed => "has claimed it",
+        claim::Stage::Started => "has started its command",
+        claim::Stage::Removed => "has run its command",
+        claim::Stage::Failed => "saw its command fail",
+    };
+    Some(format!(
+        "A run of `kubectl lastcall remove` by {requester} {state}, as of {renewed_at:.0}."
+    ))
+}
+
 pub async fn run(connection: &Connection, args: &args::Remove, format: Format) -> Result<Exit> {
     let shares_terminal = args.drain.drain || args.parallel.is_some() || args.min_ready.is_some();
     let command = args.command.split_first();

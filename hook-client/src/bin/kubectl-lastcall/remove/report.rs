@@ -46,23 +46,31 @@ impl Report {
 }
 
 /// A command line that reaches the same cluster as this run.
-pub fn kubectl(Connection { kubeconfig, context }: &Connection, arguments: &str) -> String {
+pub fn kubectl(
+    Connection { kubeconfig, context, as_user, as_group, .. }: &Connection,
+    arguments: &str,
+) -> String {
     let kubeconfig = kubeconfig.as_ref().map(|path| path.to_string_lossy().into_owned());
-    let flags = [("--kubeconfig", &kubeconfig), ("--context", context)].into_iter().filter_map(
-        |(flag, value)| Some(format!(" {flag} {}", shlex::try_quote(value.as_ref()?).ok()?)),
-    );
+    let flags = [("--kubeconfig", &kubeconfig), ("--context", context), ("--as", as_user)];
+    let flags = flags.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
+    let flags = flags.chain(as_group.iter().map(|group| ("--as-group", group)));
+    let flags = flags
+        .filter_map(|(flag, value)| Some(format!(" {flag} {}", shlex::try_quote(value).ok()?)));
     format!("kubectl {arguments}{}", flags.collect::<String>())
 }
 
 pub fn print(plan: &Plan, reports: &[Report], dry_run: bool, format: Format) {
     match format {
         Format::Text => print_table(plan, reports, dry_run),
-        Format::Json => output::json(&json!({
-            "dryRun": dry_run,
-            "wanted": plan.wanted(),
-            "removed": plan.removed(),
-            "nodes": reports,
-        })),
+        _ => output::data(
+            format,
+            &json!({
+                "dryRun": dry_run,
+                "wanted": plan.wanted(),
+                "removed": plan.removed(),
+                "nodes": reports,
+            }),
+        ),
     }
     for report in reports.iter().filter(|report| !report.undo.is_empty()) {
         note(format!("{} is left out of service. If its machine is staying, run:", report.node));

@@ -44,7 +44,7 @@ fn covers(budget: &PodDisruptionBudget, found: &NodePod) -> bool {
     let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
     let selector = selector.and_then(|selector| Selector::try_from(selector).ok());
     budget.metadata.namespace.as_ref() == Some(&found.pod.metadata.namespace)
-        && selector.is_some_and(|selector| selector.matches(found.labels()))
+        && selector.is_some_and(|selector| selector.matches(&found.labels))
 }
 
 fn needs_every_pod(budget: &PodDisruptionBudget) -> Option<String> {
