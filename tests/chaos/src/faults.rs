@@ -10,6 +10,7 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::api::{NODES, delete, get, patiently};
+use crate::pressure;
 use crate::removers::open_node;
 use crate::world::{API_SERVERS, World, millis};
 
@@ -24,10 +25,14 @@ pub enum Fault {
     PauseEtcd,
     HoldPlacements,
     ReuseNodeName,
+    OddClearance,
+    RefuseReviews,
+    FailOneCanary,
+    Throttle,
 }
 
 impl Fault {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 13] = [
         Self::KillReplica,
         Self::PauseReplica,
         Self::RestartReplica,
@@ -37,6 +42,10 @@ impl Fault {
         Self::PauseEtcd,
         Self::HoldPlacements,
         Self::ReuseNodeName,
+        Self::OddClearance,
+        Self::RefuseReviews,
+        Self::FailOneCanary,
+        Self::Throttle,
     ];
 
     /// Kept brief, these leave the members warm, so they strike while `Safe` is being written.
@@ -54,6 +63,10 @@ impl Fault {
             Self::PauseEtcd => "pause etcd",
             Self::HoldPlacements => "hold placements",
             Self::ReuseNodeName => "reuse a node's name",
+            Self::OddClearance => "store an undecodable clearance",
+            Self::RefuseReviews => "make a replica refuse reviews",
+            Self::FailOneCanary => "fail one canary",
+            Self::Throttle => "throttle lastcall's calls",
         }
     }
 
@@ -100,6 +113,13 @@ impl Fault {
                 Ok(format!("another webhook held {held} for up to {duration:.1?}"))
             }
             Self::ReuseNodeName => patiently(|| reuse_name(world)).await,
+            Self::OddClearance => patiently(|| pressure::odd_clearance(world)).await,
+            Self::RefuseReviews => pressure::refuse_reviews(world, replica).await,
+            Self::FailOneCanary => {
+                replica.fail_one_canary().await;
+                Ok(format!("{}: its link answered one with 502", replica.name()))
+            }
+            Self::Throttle => pressure::throttle(world, millis(dice, 2000..5000)).await,
         }
     }
 }

@@ -80,7 +80,7 @@ impl Hook {
 
 /// What the hooks need, set up before any fault.
 pub struct Hooks {
-    callback: Endpoint,
+    pub callback: Endpoint,
     go_program: PathBuf,
     proxy: SocketAddr,
     proxy_tls: ClientTlsConfig,

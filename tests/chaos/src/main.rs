@@ -7,6 +7,7 @@ mod faults;
 mod history;
 mod hooks;
 mod pods;
+mod pressure;
 mod removers;
 mod report;
 mod run;

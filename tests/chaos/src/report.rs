@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Args;
-use crate::checker::{Findings, Kind, Permission, Verdict, Violation};
+use crate::checker::{Excuse, Findings, Kind, Permission, Verdict, Violation};
 use crate::faults::Fault;
 use crate::hooks::Hook;
 use crate::storm::Storm;
@@ -17,6 +17,8 @@ const VIOLATIONS_SHOWN: usize = 20;
 
 pub struct Report {
     pub guarded: Findings,
+    /// The pods under a `Safe` that the default mode allows. They are not among the violations.
+    pub excused: Vec<Excuse>,
     pub control: Findings,
     pub storm: Storm,
     /// Why the faults were stopped early, if they were.
@@ -35,12 +37,13 @@ pub fn silent_hooks(permissions: &[Permission], since: u64) -> Vec<&'static str>
 impl Report {
     /// Prints the figures, and gives the reasons for which the run fails.
     pub fn conclude(&self, args: &Args, taint_gate_fails_open: bool) -> Vec<String> {
-        let is_gate = |p: &&Permission| {
-            Hook::OF_LASTCALL.iter().any(|h| h.name() == p.hook && h.taint().is_some())
+        // Karpenter's taint may pass in any mode, since the deletion gate follows it.
+        let may_pass = |p: &&Permission| {
+            p.hook == Hook::KarpenterTaint.name()
+                || (taint_gate_fails_open && p.hook == Hook::AutoscalerTaint.name())
         };
         let groundless = self.guarded.groundless(&self.permissions).into_iter();
-        let (unchecked, groundless): (Vec<_>, Vec<_>) =
-            groundless.partition(|p| taint_gate_fails_open && is_gate(p));
+        let (unchecked, groundless): (Vec<_>, Vec<_>) = groundless.partition(may_pass);
 
         let mut violations = self.guarded.violations.clone();
         violations.extend(self.guarded.unrecovered(self.faults_stopped));
@@ -48,14 +51,20 @@ impl Report {
             kind: Kind::GroundlessPermission,
             revision: permission.after,
             detail: format!("{} let {} go", permission.hook, permission.node),
+            intrusion: None,
         }));
 
         self.print_figures();
-        if taint_gate_fails_open {
-            println!("Taints that passed unchecked, as this mode allows: {}", unchecked.len());
-        }
+        table(
+            "Taints that passed without a verdict, as they may",
+            unchecked.iter().map(|p| p.hook.to_owned()),
+        );
+        table(
+            "Pods under Safe after a logged fail-open",
+            self.excused.iter().map(|excuse| format!("{excuse:?}")),
+        );
         table("Violations", violations.iter().map(|violation| format!("{:?}", violation.kind)));
-        for Violation { kind, revision, detail } in violations.iter().take(VIOLATIONS_SHOWN) {
+        for Violation { kind, revision, detail, .. } in violations.iter().take(VIOLATIONS_SHOWN) {
             println!("  revision {revision}: {kind:?}: {detail}");
         }
 

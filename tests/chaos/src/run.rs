@@ -19,7 +19,7 @@ use crate::removers::{Remover, open_node};
 use crate::report::{FEWEST_OF_EACH, Report};
 use crate::storm::{self, Storm};
 use crate::world::World;
-use crate::{Args, pods, throttle};
+use crate::{Args, Mode, pods, throttle};
 
 /// The control run's nodes, pods and clearances all have names that start with this.
 const CONTROL: &str = "control";
@@ -47,8 +47,20 @@ pub async fn run(world: &Arc<World>, args: &Args) -> Result<Report> {
     mark_the_end(world).await?;
     world.history.catch_up().await?;
 
+    let history = world.history.events(|event| event.revision <= guarded_until);
+    let (mut guarded, mut excused) = (checker::check(&history), Vec::new());
+    if args.mode == Mode::Default {
+        let failed_open = world.cluster.failed_open();
+        guarded.violations.retain(|violation| {
+            let excuse =
+                violation.intrusion.as_ref().and_then(|one| one.excuse(&history, &failed_open));
+            excused.extend(excuse);
+            excuse.is_none()
+        });
+    }
     Ok(Report {
-        guarded: checker::check(&world.history.events(|event| event.revision <= guarded_until)),
+        guarded,
+        excused,
         control: check_control(world),
         stalled,
         storm,

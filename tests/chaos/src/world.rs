@@ -44,6 +44,9 @@ impl World {
             .api_links()
             .api_server_flag("--etcd-compaction-interval=0")
             .values(json!({"replicaCount": REPLICAS, "strict": args.mode == Mode::Strict}));
+        if args.mode == Mode::Default {
+            builder = builder.audit_log();
+        }
         if let Some(directory) = &args.binaries {
             builder = builder.binaries(directory);
         }

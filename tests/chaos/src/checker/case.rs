@@ -1,12 +1,14 @@
 //! One clearance, from its creation to its end, against what was on its node meanwhile.
 
-use super::objects::{Clearance, Pod, Verdict};
+use super::objects::{Clearance, Gate, Pod, Remover, Verdict};
 
 /// A node's name at one revision.
 pub struct Scene<'a> {
     /// The UID of the node with that name, and whether it is cordoned or tainted.
     pub node: Option<(&'a str, bool)>,
     pub workload: Vec<&'a Resident>,
+    /// The pods for which Karpenter calls the node occupied.
+    pub occupants: Vec<&'a Resident>,
 }
 
 /// A pod that has a node.
@@ -27,6 +29,7 @@ pub struct Case {
     pub decided_at: Option<u64>,
     had_blocking_pod: bool,
     had_older_pod: bool,
+    had_intruder: bool,
     was_gone: bool,
     was_present: bool,
     was_open: bool,
@@ -40,6 +43,7 @@ impl Case {
             decided_at: None,
             had_blocking_pod: false,
             had_older_pod: false,
+            had_intruder: false,
             was_gone: false,
             was_present: false,
             was_open: false,
@@ -53,9 +57,11 @@ impl Case {
         self.was_present |= node.is_some();
         self.was_open |= node.is_some_and(|(_, closed)| !closed);
         if self.decided_at.is_none() {
-            let has_older = scene.workload.iter().any(|pod| !self.is_recent(pod));
+            let has_older = scene.occupants.iter().any(|pod| !self.is_recent(pod));
             self.had_older_pod |= has_older;
             self.had_blocking_pod |= scene.workload.iter().any(|pod| self.blocks(pod, has_older));
+        } else {
+            self.had_intruder |= !scene.workload.is_empty();
         }
     }
 
@@ -89,21 +95,31 @@ impl Case {
         verdict == Some(Verdict::Safe)
             && ended.is_some_and(|ended| ended < created + ttl)
             && !(self.was_gone || self.was_open)
+            && !(self.clearance.revoked_by.is_some() && self.had_intruder)
     }
 
     /// The taint gate's table. A full clearance is blocked by any workload.
     fn blocks(&self, resident: &Resident, beside_older: bool) -> bool {
         let (recent, pod) = (self.is_recent(resident), &resident.pod);
-        match self.clearance.gate {
+        let judged_empty = recent && pod.occupies && !beside_older;
+        match self.clearance.gate.map(|gate| gate.remover) {
+            _ if self.decided_at.is_some_and(|decided| resident.landed > decided) => {
+                // A drain that is certain to come evicts an ordinary pod that was in flight.
+                let drains =
+                    self.clearance.gate.is_some_and(|gate| gate.remover == Remover::Drains);
+                !drains || pod.resists_karpenter || !beside_older
+            }
             None => true,
-            Some(gate) if gate.karpenter => recent && (pod.resists_karpenter || !beside_older),
-            Some(_) => recent || pod.unsafe_to_evict,
+            Some(Remover::Terminates) => recent || pod.unsafe_to_evict,
+            Some(Remover::LooksAgain) => pod.unsafe_to_evict || (recent && pod.evictable_once_done),
+            Some(Remover::Drains) => judged_empty || (recent && pod.resists_karpenter),
+            Some(Remover::AsksToDelete) => judged_empty,
         }
     }
 
     fn is_recent(&self, resident: &Resident) -> bool {
-        let was_in_flight = self.decided_at.is_some_and(|decided| resident.landed > decided);
-        let age = self.clearance.created - resident.pod.arrived;
-        was_in_flight || self.clearance.gate.is_some_and(|gate| age <= gate.window)
+        let is_recent =
+            |gate: Gate| gate.window > 0 && gate.asked_at - resident.pod.arrived <= gate.window;
+        self.clearance.gate.is_some_and(is_recent)
     }
 }

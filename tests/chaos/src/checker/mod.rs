@@ -1,6 +1,7 @@
 //! Judges a history of pods, nodes and clearances. It uses none of lastcall's code or logs.
 
 mod case;
+mod intrusions;
 mod objects;
 #[cfg(test)]
 mod tests;
@@ -8,6 +9,7 @@ mod tests;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use case::{Case, Resident, Scene};
+pub use intrusions::{Excuse, Intrusion};
 pub use objects::{COMPANION_LABEL, Change, Clearance, Event, Object, Verdict};
 
 /// A hook told its caller to go ahead.
@@ -40,6 +42,8 @@ pub struct Violation {
     pub kind: Kind,
     pub revision: u64,
     pub detail: String,
+    /// For a pod under a `Safe`.
+    pub intrusion: Option<Intrusion>,
 }
 
 #[derive(Clone, Debug)]
@@ -103,6 +107,7 @@ impl Findings {
             kind: Kind::NoRecovery,
             revision: faults_stopped,
             detail: format!("no {what} came after the faults stopped"),
+            intrusion: None,
         };
         missing.map(violation).collect()
     }
@@ -153,6 +158,7 @@ impl Replay {
                 kind: Kind::Gap,
                 revision: event.revision,
                 detail,
+                intrusion: None,
             });
         }
         self.revision = event.revision;
@@ -188,9 +194,16 @@ impl Replay {
         let scene = Scene {
             node: self.nodes.get(node).map(|(uid, closed)| (uid.as_str(), *closed)),
             workload: self.residents.values().filter(is_workload).collect(),
+            occupants: self
+                .residents
+                .values()
+                .filter(|r| r.pod.node == node && r.pod.occupies)
+                .collect(),
         };
         let Findings { violations, decisions, .. } = &mut self.findings;
-        let mut report = |kind, detail| violations.push(Violation { kind, revision, detail });
+        let mut report = |kind, detail, intrusion| {
+            violations.push(Violation { kind, revision, detail, intrusion });
+        };
 
         for (uid, case) in self.cases.iter_mut().filter(|(_, case)| case.clearance.node == node) {
             case.observe(&scene);
@@ -203,19 +216,29 @@ impl Replay {
             if self.decided.insert(uid.clone()) {
                 let clearance = case.clearance.clone();
                 if !case.has_grounds() {
-                    report(Kind::GroundlessVerdict, format!("{}: {}", what(), clearance.reason));
+                    report(
+                        Kind::GroundlessVerdict,
+                        format!("{}: {}", what(), clearance.reason),
+                        None,
+                    );
                 }
                 decisions.push(Decision { created_at, decided_at, verdict, clearance });
             }
             if case.ended_early() {
-                report(Kind::EndedEarly, what());
+                report(Kind::EndedEarly, what(), None);
             }
             if verdict == Verdict::Safe && case.clearance.ended.is_none() {
                 let kind =
                     case.clearance.gate.map_or(Kind::PodUnderSafe, |_| Kind::PodUnderTaintGate);
                 for Resident { name, landed, .. } in case.intruders(&scene) {
                     if self.reported.insert((uid.clone(), name.clone())) {
-                        report(kind, format!("pod {name} (landed at {landed}) under {}", what()));
+                        let intrusion =
+                            Intrusion { pod: name.clone(), clearance: uid.clone(), revision };
+                        report(
+                            kind,
+                            format!("pod {name} (landed at {landed}) under {}", what()),
+                            Some(intrusion),
+                        );
                     }
                 }
             }

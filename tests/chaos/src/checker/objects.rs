@@ -42,7 +42,10 @@ pub struct Pod {
     pub node: String,
     pub arrived: i64,
     pub unsafe_to_evict: bool,
+    pub evictable_once_done: bool,
     pub resists_karpenter: bool,
+    /// Karpenter knows nothing of priorities or of lastcall's annotations.
+    pub occupies: bool,
     pub companion: bool,
     dispensable: bool,
     stuck_after: Option<i64>,
@@ -66,12 +69,24 @@ pub struct Clearance {
     pub verdict: Option<Verdict>,
     pub reason: String,
     pub ended: Option<i64>,
+    /// The name of the pod whose landing ended it.
+    pub revoked_by: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Gate {
-    pub karpenter: bool,
+    pub remover: Remover,
+    pub asked_at: i64,
     pub window: i64,
+}
+
+/// What the taint's owner does next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Remover {
+    Terminates,
+    LooksAgain,
+    Drains,
+    AsksToDelete,
 }
 
 impl Event {
@@ -111,6 +126,9 @@ impl Pod {
             |owner: &Value| owner["controller"] == true && owner["kind"] == "DaemonSet";
         let scheduled = items(&status["conditions"])
             .find(|condition| condition["type"] == "PodScheduled" && condition["status"] == "True");
+        let is_over_or_static = status["phase"] == "Succeeded"
+            || status["phase"] == "Failed"
+            || annotations["kubernetes.io/config.mirror"].is_string();
         let grace = spec["terminationGracePeriodSeconds"].as_i64().unwrap_or(30);
         Some(Self {
             node: spec["nodeName"].as_str().unwrap_or_default().to_owned(),
@@ -119,12 +137,15 @@ impl Pod {
             )?,
             unsafe_to_evict: annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"]
                 == "false",
+            evictable_once_done: annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"]
+                == "on-completion",
+            occupies: !(is_over_or_static
+                || metadata["deletionTimestamp"].is_string()
+                || items(&metadata["ownerReferences"]).any(|owner| owner["kind"] == "DaemonSet")),
             resists_karpenter: annotations["karpenter.sh/do-not-disrupt"] == "true"
                 || items(&spec["tolerations"]).any(tolerates_karpenter),
             companion: metadata["labels"][COMPANION_LABEL].is_string(),
-            dispensable: status["phase"] == "Succeeded"
-                || status["phase"] == "Failed"
-                || annotations["kubernetes.io/config.mirror"].is_string()
+            dispensable: is_over_or_static
                 || annotations["cluster-autoscaler.kubernetes.io/daemonset-pod"] == "true"
                 || annotations["lastcall.internal/expendable"] == "true"
                 || items(&metadata["ownerReferences"]).any(of_daemon_set)
@@ -141,17 +162,24 @@ impl Pod {
 impl Clearance {
     fn read(clearance: &Value) -> Option<Self> {
         let (spec, status) = (&clearance["spec"], &clearance["status"]);
+        let created = second(&clearance["metadata"]["creationTimestamp"])?;
         let gate = match &spec["taintGate"] {
             Value::Null => None,
             gate => Some(Gate {
-                karpenter: gate["taintKey"] == KARPENTER_TAINT,
+                remover: match gate["followUp"].as_str() {
+                    Some("SecondLook") => Remover::LooksAgain,
+                    Some("DeletionGate") => Remover::AsksToDelete,
+                    _ if gate["taintKey"] == KARPENTER_TAINT => Remover::Drains,
+                    _ => Remover::Terminates,
+                },
+                asked_at: gate["askedAtSecond"].as_i64().unwrap_or(created),
                 window: gate["windowSeconds"].as_i64()?,
             }),
         };
         Some(Self {
             node: spec["nodeName"].as_str()?.to_owned(),
             node_uid: spec["nodeUID"].as_str().map(str::to_owned),
-            created: second(&clearance["metadata"]["creationTimestamp"])?,
+            created,
             ttl: spec["ttlSeconds"].as_i64()?,
             gate,
             verdict: match status["verdict"].as_str() {
@@ -164,6 +192,7 @@ impl Clearance {
             },
             reason: status["reason"].as_str().unwrap_or_default().to_owned(),
             ended: second(&status["endedAt"]),
+            revoked_by: status["revokedBy"]["name"].as_str().map(str::to_owned),
         })
     }
 }

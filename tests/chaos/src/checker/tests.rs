@@ -191,6 +191,61 @@ fn a_pod_that_lands_after_the_gates_verdict_is_recent_whatever_its_timestamps_sa
     }
 }
 
+fn followed_up(taint: &str, follow_up: &str) -> Story {
+    let mut story = gate(taint);
+    story.spec["taintGate"]["followUp"] = follow_up.into();
+    story
+}
+
+#[test]
+fn a_gate_with_a_follow_up_refuses_less_but_lets_nothing_land() {
+    let recent = |pod| scheduled(EDGE_OF_WINDOW, pod);
+    let evictable = |value| annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", value);
+    let old = || scheduled(BEFORE_WINDOW, json!({}));
+    let terminating = scheduled(BEFORE_WINDOW, json!({"metadata": {"deletionTimestamp": NOW}}));
+    let looks_again = || followed_up(AUTOSCALER_TAINT, "SecondLook");
+    let asks_to_delete = || followed_up(KARPENTER_TAINT, "DeletionGate");
+    let undisruptable = annotated("karpenter.sh/do-not-disrupt", "true");
+    for (story, refused) in [
+        (looks_again().pod("p", recent(json!({}))), false),
+        (looks_again().pod("p", recent(evictable("on-completion"))), true),
+        (looks_again().pod("p", scheduled(BEFORE_WINDOW, evictable("false"))), true),
+        (asks_to_delete().pod("p", recent(json!({}))), true),
+        (asks_to_delete().pod("old", old()).pod("p", recent(undisruptable)), false),
+        (asks_to_delete().pod("old", terminating).pod("p", recent(json!({}))), true),
+    ] {
+        story.clone().ask().safe().shows(if refused { &[PodUnderTaintGate] } else { &[] });
+        story.ask().abort().shows(if refused { &[] } else { &[GroundlessVerdict] });
+    }
+    looks_again().ask().safe().plain_pod().shows(&[PodUnderTaintGate]);
+    asks_to_delete().pod("old", old()).ask().safe().plain_pod().shows(&[PodUnderTaintGate]);
+}
+
+#[test]
+fn only_a_pod_that_failed_open_and_was_not_overlooked_is_excused() {
+    let revoked = json!({"verdict": "Safe", "endedAt": NOW, "revokedBy": {"name": "p"}});
+    let landed = || story().ask().safe().plain_pod();
+    let another_safe = |story: Story, name: &str, after: i64| {
+        let clearance =
+            json!({"spec": {"nodeName": "other", "ttlSeconds": 1}, "status": {"verdict": "Safe"}});
+        let mut story = story.write("NodeClearance", name, clearance);
+        story.events.last_mut().unwrap().seen += jiff::SignedDuration::from_secs(after);
+        story
+    };
+    let overlooked = another_safe(another_safe(landed(), "d", 0), "e", 4).status(&revoked);
+    for (story, failed_open, expected) in [
+        (landed().status(&revoked), "p", Some(Excuse::Reported)),
+        (landed().status(&revoked), "other", None),
+        (landed().delete("p"), "p", Some(Excuse::Brief)),
+        (overlooked, "p", None),
+    ] {
+        let intrusion = check(&story.events).violations.remove(0).intrusion.unwrap();
+        assert_eq!(intrusion.excuse(&story.events, &[failed_open.into()]), expected);
+    }
+    landed().status(&revoked).shows(&[PodUnderSafe]);
+    story().ask().safe().status(&revoked).shows(&[EndedEarly]);
+}
+
 #[test]
 fn a_companion_may_land_only_under_the_taint_gate() {
     let companion = || json!({"metadata": {"labels": {COMPANION_LABEL: "true"}}});
