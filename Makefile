@@ -45,7 +45,7 @@ dist: build
 lint: build lint-library
 	cargo fmt --all --check
 	webhook/check-layers
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --test package --test upgrade --locked -- -D warnings
 	helm=$$($(BIN)/find-tool helm) && "$$helm" lint --strict deploy/helm/lastcall
 	go=$$($(BIN)/find-tool go) && cd hook-client/go && CGO_ENABLED=0 "$$go" vet ./... && \
 		diff=$$("$$("$$go" env GOROOT)/bin/gofmt" -d .; echo "$$?") && { [ "$$diff" = 0 ] || ! echo "$$diff"; }

@@ -304,28 +304,17 @@ async fn editing_a_standing_clearance_does_not_reopen_its_first_node() {
 }
 
 #[tokio::test]
-async fn a_taint_does_not_pass_over_pods_that_are_too_large_to_read_in_time() {
+async fn a_taint_over_pods_that_cannot_be_listed_in_time_is_refused_but_not_for_ever() {
     let values = json!({"leaseDuration": "20s", "taintGate": {"autoscalerLooksAgain": false}});
-    let cluster = one_replica().values(values).start().await;
+    let cluster = one_replica().values(values).etcd_link().start().await;
     let node = cluster.add_node().await;
-    let agent = || async {
-        drop(
-            cluster
-                .pod()
-                .of_daemon_set()
-                .large(200_000)
-                .place(&node, Route::NodeName)
-                .await
-                .unwrap(),
-        );
-    };
-    stream::iter(0..470).for_each_concurrent(4, |_| agent()).await;
-    cluster.pod().named("zzz").bind(&node).await;
+    // Some hundred pods of 200 KB each have the same effect.
+    cluster.freeze_pod_cache(Some(Duration::from_secs(60)));
+    cluster.bind_new_pod(&node).await;
 
     let message = refusal_of(&cluster, &node, TAINT).await.unwrap();
 
-    assert!(
-        message.contains("zzz") || message.contains("could not be listed in time"),
-        "{message}"
-    );
+    assert!(message.contains("could not be listed in time"), "{message}");
+    until("the taint passes", || async { refusal_of(&cluster, &node, TAINT).await.is_none() })
+        .await;
 }

@@ -9,7 +9,6 @@ mod events;
 mod faults;
 mod go_client;
 mod grpc_proxy;
-mod image;
 mod let_finish;
 mod limits;
 mod local_cluster;

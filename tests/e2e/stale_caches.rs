@@ -64,13 +64,14 @@ async fn a_verdict_sees_a_pod_that_the_api_servers_cache_does_not_have_yet() {
     let ignored = cluster.add_namespace().await;
     cluster.kubectl(&["label", "namespace", &ignored, "lastcall.internal/ignore="]).await.success();
 
-    cluster.freeze_pod_cache(true);
+    // As in a large cluster, so that a caller who also asks the cache hears from that first.
+    cluster.freeze_pod_cache(Some(std::time::Duration::from_secs(1)));
     let pod = cluster.pod().in_namespace(&ignored).bind(&node).await;
     let outcome = cluster.clear(&node).await;
 
     assert_eq!((outcome.verdict, outcome.reason), (Verdict::Abort, Reason::PodsPresent));
     assert_eq!(outcome.pod_names(), [pod.name()]);
     assert_eq!(cached().await, [], "the cache was stale throughout");
-    cluster.freeze_pod_cache(false);
+    cluster.freeze_pod_cache(None);
     until("the cache has caught up", || async { !cached().await.is_empty() }).await;
 }

@@ -92,6 +92,7 @@ start_nodes() {
 }
 
 lose_node() {
+    disown "${machine_of[$1]}"
     kill -KILL "${machine_of[$1]}"
     ip link set "$1" down
 }

@@ -1,6 +1,8 @@
 //! lastcall as someone without a checkout gets it. This compiles the last commit from nothing, so
 //! it is not part of `make test`: run `make test-package`.
 
+mod image;
+
 use std::fs;
 
 use lastcall_tests::{CLUSTER_AUTOSCALER_TAINT, Cluster, Named, Output, Tool, refusal, repository};

@@ -164,8 +164,8 @@ impl Cluster {
     }
 
     /// While frozen, the API server's watch cache hears of no change to a pod, and a consistent
-    /// list of all pods is slow. Needs [`crate::ClusterBuilder::etcd_link`].
-    pub fn freeze_pod_cache(&self, frozen: bool) {
+    /// list of all pods takes this long. `None` thaws it. Needs [`crate::ClusterBuilder::etcd_link`].
+    pub fn freeze_pod_cache(&self, frozen: Option<std::time::Duration>) {
         let link = self.plane().etcd_link.as_ref().expect("build the cluster with `etcd_link()`");
         link.frozen.send_replace(frozen);
     }

@@ -7,7 +7,9 @@ use tokio::time::{sleep, timeout};
 /// How long a wait lasts. Only a failing test pays for it, so it suits a heavily loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-const POLL: Duration = Duration::from_millis(50);
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+/// Many tests wait at once, and their polling would otherwise take the CPU that they wait for.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// Polls until `probe` gives a value. Panics after [`PATIENCE`], saying what was awaited.
 pub async fn eventually<T, F: Future<Output = Option<T>>>(
@@ -24,11 +26,13 @@ pub async fn eventually_within<T, F: Future<Output = Option<T>>>(
     mut probe: impl FnMut() -> F,
 ) -> T {
     let polling = async {
+        let mut pause = FIRST_PAUSE;
         loop {
             if let Some(value) = probe().await {
                 return value;
             }
-            sleep(POLL).await;
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 3 / 2);
         }
     };
     timeout(limit, polling).await.unwrap_or_else(|_| panic!("waited {limit:?} until {what}"))

@@ -23,17 +23,18 @@ use crate::machine::RUNTIME;
 
 /// The end of the range of keys that holds every pod.
 const ALL_PODS: &[u8] = b"/registry/pods0";
-/// As in a large cluster, so that a caller who also asks the cache hears from that first.
-const SCAN_DELAY: Duration = Duration::from_secs(1);
+
+/// While it is frozen: how long a consistent list of all pods takes.
+type Frozen = Option<Duration>;
 
 pub struct EtcdLink {
-    pub frozen: watch::Sender<bool>,
+    pub frozen: watch::Sender<Frozen>,
     _server: AbortOnDropHandle<()>,
 }
 
 impl EtcdLink {
     pub fn start(address: SocketAddr, etcd: SocketAddr) -> Self {
-        let (frozen, state) = watch::channel(false);
+        let (frozen, state) = watch::channel(None);
         let server = RUNTIME.spawn(async move {
             let listener = TcpListener::bind(address).await.expect("listen on the subnet");
             let mut connections = JoinSet::new();
@@ -45,7 +46,7 @@ impl EtcdLink {
     }
 }
 
-async fn relay(stream: TcpStream, etcd: SocketAddr, frozen: watch::Receiver<bool>) -> Result<()> {
+async fn relay(stream: TcpStream, etcd: SocketAddr, frozen: watch::Receiver<Frozen>) -> Result<()> {
     stream.set_nodelay(true)?;
     let (upstream, connection) =
         handshake(TokioExecutor::new(), TokioIo::new(connect(etcd).await?)).await?;
@@ -58,14 +59,14 @@ async fn relay(stream: TcpStream, etcd: SocketAddr, frozen: watch::Receiver<bool
 async fn forward(
     request: Request<Incoming>,
     mut upstream: SendRequest<Body>,
-    frozen: watch::Receiver<bool>,
+    frozen: watch::Receiver<Frozen>,
 ) -> Result<Response<Body>> {
     if request.uri().path() == "/etcdserverpb.Watch/Watch" {
         let response = upstream.send_request(request.map(Body::new)).await?;
         let once_thawed = move |frame| {
             let mut frozen = frozen.clone();
             async move {
-                let _ = frozen.wait_for(|frozen| !frozen).await;
+                let _ = frozen.wait_for(Option::is_none).await;
                 frame
             }
         };
@@ -74,8 +75,11 @@ async fn forward(
     }
     let (head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
-    if *frozen.borrow() && body.windows(ALL_PODS.len()).any(|bytes| bytes == ALL_PODS) {
-        tokio::time::sleep(SCAN_DELAY).await;
+    let delay = *frozen.borrow();
+    if let Some(delay) =
+        delay.filter(|_| body.windows(ALL_PODS.len()).any(|bytes| bytes == ALL_PODS))
+    {
+        tokio::time::sleep(delay).await;
     }
     Ok(upstream.send_request(Request::from_parts(head, body.into())).await?.map(Body::new))
 }
