@@ -110,6 +110,8 @@ async fn uninstalling_leaves_nothing_that_blocks_and_keeps_the_trail() {
     cluster.helm(&["uninstall", RELEASE]).await.success();
 
     until("the pod lands", || async { cluster.bind(&pod, &node).await.is_ok() }).await;
+    // Otherwise the next installation would end the clearance for it.
+    cluster.delete_pod(&pod).await;
     let kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations,clusterroles,clusterrolebindings,roles,\
                  rolebindings,resourcequotas,poddisruptionbudgets,deployments,services";
     let left = ["get", kinds, "-A", "-o=name", "-l=app.kubernetes.io/name=lastcall"];

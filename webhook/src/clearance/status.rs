@@ -127,7 +127,7 @@ fn explain(member: &SharedMember, spec: &NodeClearanceSpec, finding: &Finding) -
             Reason::NodeReplaced,
             format!("node {node} has another UID now, so it is not the node that was asked about"),
         ),
-        Finding::Moot(Moot::NodeNotFound) => not_found(member, node),
+        Finding::Moot(Moot::NodeNotFound) => not_found(member, node, spec.node_uid.as_deref()),
         Finding::Unproven(shortfall) => unproven(shortfall),
     }
 }
@@ -180,10 +180,11 @@ pub fn blocked(node: &str, bound: &PodList, in_flight: &PodList) -> (Reason, Str
     (reason, format!("{noun} {listed} {verb} {place} node {node}"))
 }
 
-fn not_found(member: &SharedMember, node: &str) -> (Reason, String) {
+fn not_found(member: &SharedMember, node: &str, uid: Option<&str>) -> (Reason, String) {
     // Callers take `Gone` as leave to terminate the machine.
     if let Match::One(meant) = nodes::cached(member, &Wanted::new([node])).find(node)
         && meant.name != node
+        && uid.is_none_or(|uid| uid == meant.uid)
     {
         let message = format!("{node} is the ID of node {}. Ask again with that name", meant.name);
         return (Reason::NodeMisnamed, message);
