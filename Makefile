@@ -26,7 +26,7 @@ test-package: build
 	cargo test --workspace --locked --test package
 
 # The image and the chart in dist/, on real kubelets.
-test-nodes: dist
+test-nodes: build dist
 	tests/nodes/run $(BIN)/find-tool
 
 # Builds the last release from this repository's history, upgrades from it, and rolls back.
@@ -39,8 +39,8 @@ test-upgrade: build
 	LASTCALL_TEST_RELEASED=$(RELEASED_DIR) cargo test --workspace --locked --test upgrade -- --nocapture
 
 # TARGET is a Rust target, such as aarch64-unknown-linux-gnu. Without it, it is this machine's.
-dist: build
-	deploy/dist "$$($(BIN)/find-tool helm)" $(TARGET)
+dist:
+	deploy/dist "$$(command -v helm || { $(MAKE) build >&2 && $(BIN)/find-tool helm; })" $(TARGET)
 
 lint: build lint-library
 	cargo fmt --all --check
