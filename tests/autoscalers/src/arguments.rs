@@ -44,6 +44,10 @@ pub struct Arguments {
     /// More Helm values, as JSON. Give such runs a directory of their own with --results.
     #[arg(long, default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
     values: Value,
+    /// The percentage of its nodes that Karpenter may disrupt at once. Give runs with another than
+    /// its default a directory of their own too.
+    #[arg(long, default_value = "10", value_parser = clap::value_parser!(u8).range(1..=100))]
+    disruption_budget: u8,
     /// Measures the `lastcall` and `chart/` in this directory, and not this checkout's.
     #[arg(long)]
     pub build: Option<PathBuf>,
@@ -88,7 +92,8 @@ impl Arguments {
                 if runs.iter().all(|run| (run.cell, run.seed) != (cell, seed)) {
                     let (build, results) = (absolute(build)?, absolute(&self.results)?);
                     let values = self.values.clone();
-                    runs.push(Run { cell, seed, peak: *self.peak, values, build, results });
+                    let (peak, disruption_budget) = (*self.peak, self.disruption_budget);
+                    runs.push(Run { cell, seed, peak, disruption_budget, values, build, results });
                 }
             }
         }

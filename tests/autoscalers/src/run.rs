@@ -22,6 +22,8 @@ pub struct Run {
     pub cell: Cell,
     pub seed: u64,
     pub peak: Duration,
+    /// Karpenter's, as a percentage.
+    pub disruption_budget: u8,
     pub values: Value,
     /// Holds `lastcall` and `chart/`.
     pub build: PathBuf,
@@ -48,7 +50,7 @@ impl Run {
         eprintln!("if this run panics, its cluster's logs are in {}", cluster.logs().display());
 
         let (kind, log) = (self.cell.scenario.autoscaler, self.file("autoscaler.log"));
-        autoscaler::set_up(kind, &cluster).await?;
+        autoscaler::set_up(kind, &cluster, self.disruption_budget).await?;
         let peak = Peak::begin(&cluster).await;
         let outcome = tokio::select! {
             failure = autoscaler::run(kind, &cluster, &log, isolated) => return failure,

@@ -17,7 +17,7 @@ use crate::watch::is_ready;
 /// The provider keeps this much of each node back.
 const RESERVED_MILLICPUS: usize = 100;
 
-pub async fn set_up(cluster: &Cluster, crds: &Path) -> Result<()> {
+pub async fn set_up(cluster: &Cluster, crds: &Path, budget: u8) -> Result<()> {
     let crds = crds.to_string_lossy();
     cluster.kubectl(&["create", "--validate=false", "-f", &crds]).await.success();
     cluster.kubectl(&["wait", "--for=condition=Established", "-f", &crds]).await.success();
@@ -47,7 +47,7 @@ pub async fn set_up(cluster: &Cluster, crds: &Path) -> Result<()> {
                     "nodeClassRef": {"group": "karpenter.kwok.sh", "kind": "KWOKNodeClass", "name": "pool"},
                 },
             },
-            "disruption": {"consolidateAfter": "0s"},
+            "disruption": {"consolidateAfter": "0s", "budgets": [{"nodes": format!("{budget}%")}]},
         },
     });
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("karpenter.sh", "v1", "NodePool"));

@@ -47,10 +47,12 @@ pub fn check_programs(autoscalers: impl Iterator<Item = Autoscaler>) -> Result<(
 
 /// Makes the node pool. With Cluster Autoscaler it has its nodes at once, and Karpenter adds them
 /// for the pods of the peak.
-pub async fn set_up(autoscaler: Autoscaler, cluster: &Cluster) -> Result<()> {
+pub async fn set_up(autoscaler: Autoscaler, cluster: &Cluster, budget: u8) -> Result<()> {
     match autoscaler {
         Autoscaler::ClusterAutoscaler => cluster_autoscaler::set_up(cluster).await,
-        Autoscaler::Karpenter => karpenter::set_up(cluster, &path_in(KARPENTER_CRDS)?).await,
+        Autoscaler::Karpenter => {
+            karpenter::set_up(cluster, &path_in(KARPENTER_CRDS)?, budget).await
+        }
     }
 }
 
