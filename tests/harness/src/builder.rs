@@ -228,6 +228,9 @@ impl ClusterBuilder {
         let mut values = json!({});
         if self.fast {
             self.options.flags.insert(0, "--request-timeout=5s".into());
+            // With an etcd as old as the tests', Kubernetes 1.34 cannot count pods that have been
+            // idle for minutes. It then takes any list of them for a huge one, and throttles.
+            self.options.flags.insert(0, "--etcd-count-metric-poll-period=0".into());
             values = json!({"commitBound": "6s", "leaseDuration": "4s", "drainDelay": "1s"});
         }
         let starting = STARTING_CLUSTERS.acquire().await;
