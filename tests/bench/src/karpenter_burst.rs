@@ -1,4 +1,4 @@
-//! Karpenter removes 300 nodes at once, and a pod has just arrived on a third of them.
+//! Karpenter removes 300 nodes at once: empty ones, and then with a fresh pod on every third.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -42,7 +42,18 @@ struct Candidate {
 
 pub async fn measure(cluster: &Cluster, report: &mut Report) {
     let claims = cluster.node_claims().await;
-    let candidates = (0..NODES).map(|index| Candidate::new(cluster, &claims, index % 3 == 0));
+    burst(cluster, &claims, "300 empty nodes", |_| false, report).await;
+    burst(cluster, &claims, "300 nodes, 100 with a pod", |index| index % 3 == 0, report).await;
+}
+
+async fn burst(
+    cluster: &Cluster,
+    claims: &NodeClaims,
+    title: &str,
+    gets_a_pod: fn(usize) -> bool,
+    report: &mut Report,
+) {
+    let candidates = (0..NODES).map(|index| Candidate::new(cluster, claims, gets_a_pod(index)));
     let mut candidates: Vec<_> = stream::iter(candidates).buffered(WRITERS).collect().await;
     let (seen, _watch) = watch_clearances(cluster);
     let calls_before = settled_calls(cluster).await;
@@ -51,7 +62,7 @@ pub async fn measure(cluster: &Cluster, report: &mut Report) {
     join_all(candidates.iter_mut().map(|candidate| candidate.taint(cluster))).await;
     loop {
         let left = candidates.iter_mut().filter(|one| one.tainted && one.removed.is_none());
-        join_all(left.map(|candidate| candidate.delete(&claims, began))).await;
+        join_all(left.map(|candidate| candidate.delete(claims, began))).await;
         let waits = |one: &Candidate| one.pod.is_none() && one.tainted && one.removed.is_none();
         if !candidates.iter().any(waits) || began.elapsed() > GIVE_UP_AFTER {
             break;
@@ -60,12 +71,12 @@ pub async fn measure(cluster: &Cluster, report: &mut Report) {
     }
 
     settled_calls(cluster).await;
-    report_calls(cluster, calls_before, report);
+    report_calls(cluster, title, calls_before, report);
     let clearances = Api::<NodeClearance>::all(cluster.client());
     let stored = clearances.list(&ListParams::default()).await.expect("list clearances");
     let newest = stored.iter().map(revision).max().unwrap_or_default();
     until("the watch has caught up", || async { seen.borrow().revision >= newest }).await;
-    report_removals(&candidates, &seen.borrow(), report);
+    report_removals(title, &candidates, &seen.borrow(), report);
 
     stream::iter(&candidates).for_each_concurrent(WRITERS, |one| one.clean_up(cluster)).await;
     let all = (DeleteParams::default(), ListParams::default());
@@ -73,7 +84,7 @@ pub async fn measure(cluster: &Cluster, report: &mut Report) {
     settled_calls(cluster).await;
 }
 
-fn report_removals(candidates: &[Candidate], seen: &Seen, report: &mut Report) {
+fn report_removals(title: &str, candidates: &[Candidate], seen: &Seen, report: &mut Report) {
     let (fresh, empty): (Vec<_>, Vec<_>) = candidates.iter().partition(|one| one.pod.is_some());
     let count = |among: &[&Candidate], holds: &dyn Fn(&Candidate) -> bool| {
         float(among.iter().filter(|one| holds(one)).count())
@@ -82,20 +93,21 @@ fn report_removals(candidates: &[Candidate], seen: &Seen, report: &mut Report) {
         let safe = seen.first_safe.get(one.node.name());
         one.removed.is_some_and(|(_, removal)| safe.is_none_or(|safe| *safe > removal))
     };
-    let label = |text: &str| format!("Karpenter's burst, {text}");
-    for (text, value) in [
-        ("fresh pod: taint refused", count(&fresh, &|one| !one.tainted)),
-        ("fresh pod: deletion held", count(&fresh, &|one| one.tainted && one.removed.is_none())),
-        (
-            "fresh pod: removed after Safe",
-            count(&fresh, &|one| one.removed.is_some() && !unchecked(one)),
-        ),
-        ("empty: released without Safe", count(&empty, &unchecked)),
-    ] {
-        report.note(&label(text), value.to_string());
-    }
+    let label = |text: &str| format!("{title}, {text}");
     let none = Target::AtMost(0.0);
-    report.judge(&label("fresh pod: removed unchecked"), count(&fresh, &unchecked), none);
+    if !fresh.is_empty() {
+        let held = |one: &Candidate| one.tainted && one.removed.is_none();
+        let cleared = |one: &Candidate| one.removed.is_some() && !unchecked(one);
+        for (text, value) in [
+            ("fresh pod: taint refused", count(&fresh, &|one| !one.tainted)),
+            ("fresh pod: deletion held", count(&fresh, &held)),
+            ("fresh pod: removed after Safe", count(&fresh, &cleared)),
+        ] {
+            report.note(&label(text), value.to_string());
+        }
+        report.judge(&label("fresh pod: removed unchecked"), count(&fresh, &unchecked), none);
+    }
+    report.judge(&label("empty: removed unchecked"), count(&empty, &unchecked), none);
     report.judge(
         &label("empty: never released"),
         count(&empty, &|one| one.removed.is_none()),
@@ -109,13 +121,13 @@ fn report_removals(candidates: &[Candidate], seen: &Seen, report: &mut Report) {
     );
 }
 
-fn report_calls(cluster: &Cluster, calls_before: usize, report: &mut Report) {
+fn report_calls(cluster: &Cluster, title: &str, calls_before: usize, report: &mut Report) {
     let mut kinds = BTreeMap::<_, usize>::new();
     for call in &work_calls(cluster)[calls_before..] {
         *kinds.entry(format!("{} {}", call.verb, call.resource)).or_default() += 1;
     }
-    let label = "Karpenter's burst, API calls for a node";
-    report.judge(label, float(kinds.values().sum()) / float(NODES), Target::AtMost(5.0));
+    let label = format!("{title}, API calls for a node");
+    report.judge(&label, float(kinds.values().sum()) / float(NODES), Target::AtMost(5.0));
     for (kind, calls) in kinds {
         report.note(&format!("{label}: {kind}"), figure(float(calls) / float(NODES)));
     }
