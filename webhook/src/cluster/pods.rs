@@ -1,4 +1,4 @@
-//! Reading pods. The server never watches them, so every answer here is fresh.
+//! Reading pods. Nothing here is kept, so every answer is fresh.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
