@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::core::Request;
 use lastcall_api::{
     EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_LABEL, EVENT_NODE_ANNOTATION,
     EVENT_UNTIL_ANNOTATION,
@@ -136,13 +137,7 @@ impl Events {
         event: &Event,
         new: &Occurrences,
     ) -> Result<(), ApiError> {
-        let namespace = match &event.about {
-            // Where kubectl looks for the events of an object that has no namespace.
-            About::Node => "default",
-            About::Pod(pod) if is_object_name(&pod.namespace) => &pod.namespace,
-            About::Pod(_) => return Err(ApiError::Broken("no namespace has that name".to_owned())),
-        };
-        let events = resource::<v1::Event>(Some(namespace));
+        let events = events_beside(event)?;
         let series = if let Some(Series { name, count, .. }) = self.series.get(event) {
             let count = count.saturating_add(new.count).min(i32::MAX.unsigned_abs());
             let patch = json!({
@@ -178,14 +173,16 @@ impl Events {
                 None if idle => self.pushed.notified().await,
                 None => {}
                 Some((event, mut occurrences)) => {
-                    match self.write(lane, instance, &event, &occurrences).await {
-                        Ok(()) => {
-                            outage.worked();
-                            report(occurrences);
-                        }
-                        // Another member was first, unless an earlier try of ours was stored after all.
+                    let written = match self.write(lane, instance, &event, &occurrences).await {
                         Err(error) if error.is_conflict() && occurrences.once.is_some() => {
-                            if occurrences.failed_writes > 0 {
+                            was_first(lane, instance, &event, &occurrences).await
+                        }
+                        written => written.map(|()| true),
+                    };
+                    match written {
+                        Ok(is_ours) => {
+                            outage.worked();
+                            if is_ours {
                                 report(occurrences);
                             }
                         }
@@ -208,6 +205,32 @@ impl Events {
             sleep(PAUSE_AFTER_WRITE).await;
         }
     }
+}
+
+fn events_beside(event: &Event) -> Result<Request, ApiError> {
+    let namespace = match &event.about {
+        // Where kubectl looks for the events of an object that has no namespace.
+        About::Node => "default",
+        About::Pod(pod) if is_object_name(&pod.namespace) => &pod.namespace,
+        About::Pod(_) => return Err(ApiError::Broken("no namespace has that name".to_owned())),
+    };
+    Ok(resource::<v1::Event>(Some(namespace)))
+}
+
+/// Whether an event that is there already is an earlier try of ours, which was stored after all.
+async fn was_first(
+    lane: &Lane,
+    instance: Option<&str>,
+    event: &Event,
+    occurrences: &Occurrences,
+) -> Result<bool, ApiError> {
+    if occurrences.failed_writes == 0 {
+        return Ok(false);
+    }
+    // An empty patch answers with the event, so lastcall needs no right to read everyone's events.
+    let stored: v1::Event =
+        lane.merge(&events_beside(event)?, &name(occurrences.once.as_ref()), json!({})).await?;
+    Ok(stored.reporting_instance.unwrap_or_default() == instance.unwrap_or_default())
 }
 
 fn report(occurrences: Occurrences) {
