@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, stream};
 use kube::Api;
-use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::api::{Patch, PatchParams};
 use lastcall_client::{NodeClearance, NodeClearanceSpec, Reason, Verdict};
 use lastcall_tests::{
     CLUSTER_AUTOSCALER_TAINT as TAINT, Cluster, ClusterBuilder, Named, PodNames, Route, eventually,
@@ -212,43 +211,6 @@ async fn in_audit_mode_a_strict_release_that_is_down_stops_no_pod() {
     for route in Route::ALL {
         cluster.pod().place(&node, route).await.unwrap();
     }
-}
-
-#[tokio::test]
-async fn the_pods_of_many_nodes_that_go_at_once_are_counted_once_each() {
-    // `make bench ARGS="--only losses"` does this with 500 nodes of 30 pods.
-    const NODES: u64 = 60;
-    const PODS: u64 = 10;
-    let cluster = Cluster::builder().values(json!({"leaseDuration": "20s"})).cold().start().await;
-    let nodes: Vec<_> =
-        stream::iter(0..NODES).map(|_| cluster.add_node()).buffered(8).collect().await;
-    let places = nodes.iter().flat_map(|node| (0..PODS).map(move |_| node));
-    stream::iter(places)
-        .for_each_concurrent(8, |node| async {
-            drop(cluster.pod().place(node, Route::NodeName).await.unwrap());
-        })
-        .await;
-
-    cluster
-        .nodes()
-        .delete_collection(&DeleteParams::default(), &kube::api::ListParams::default())
-        .await
-        .unwrap();
-
-    let count = async |name| cluster.metrics().await.count(name, &[]);
-    until("both replicas have seen every node go", || async {
-        count("lastcall_nodes_removed_total").await == 2 * NODES
-    })
-    .await;
-    until("every lost pod has its event", || async {
-        let lost = kube::api::ListParams::default().fields("reason=PodLost");
-        let events = Api::<k8s_openapi::api::core::v1::Event>::all(cluster.client());
-        events.list_metadata(&lost).await.unwrap().items.len() as u64 >= NODES * PODS
-    })
-    .await;
-    assert_eq!(count("lastcall_pods_lost_total").await, NODES * PODS);
-    let audit = cluster.lastcall(&["audit", "-ojson"]).await.json();
-    assert_eq!(audit["summary"]["podsLost"], NODES * PODS);
 }
 
 #[tokio::test]

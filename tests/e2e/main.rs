@@ -12,6 +12,7 @@ mod grpc_proxy;
 mod let_finish;
 mod limits;
 mod local_cluster;
+mod losses;
 mod members;
 mod monitoring;
 mod odd_objects;

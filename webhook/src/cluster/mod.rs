@@ -9,6 +9,7 @@ mod member;
 pub mod membership;
 pub mod nodes;
 pub mod peers;
+mod pod_cache;
 pub mod pods;
 pub mod sentry;
 mod sweep;

@@ -5,18 +5,15 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1;
-use kube::api::{ListParams, VersionMatch};
-use lastcall_api::CANARY_POD;
-use lastcall_api::list::Page;
+use kube::api::ListParams;
 use lastcall_rules::text::is_object_name;
 use lastcall_rules::{Pod, PodId};
 use moka::sync::Cache;
-use serde::de::IgnoredAny;
 use tokio::sync::{AcquireError, Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::api::{ApiError, Lane, MAX_ANSWER_BYTES, resource, within};
-use super::batch::SharedRead;
+use super::pod_cache::{ONE_ANSWER_BYTES, PodCache};
 use super::sweep::{Queue, sweep};
 use crate::supervisor::Supervisor;
 use crate::sync::lock;
@@ -26,8 +23,6 @@ const SMALL_PAGE: u32 = 250;
 const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 const OVERSIZED_NODES: u64 = 1000;
 const OVERSIZED_FOR: Duration = Duration::from_secs(30 * 60);
-/// A node with more pods than fit in this is left to the small pages. The watch cache has none.
-const ONE_ANSWER_BYTES: usize = 4 << 20;
 /// A consistent list that is done by then needs no help, and the API server is spared the rest.
 const SCAN_HEAD_START: Duration = Duration::from_millis(25);
 const CACHE_HEAD_START: Duration = Duration::from_millis(500);
@@ -55,11 +50,10 @@ pub enum Phases {
 /// and the last winner gets a head start. When many wait to scan, one sweep serves them all.
 pub struct PodLister {
     lane: Lane,
-    cache_lane: Lane,
+    cache: PodCache,
     supervisor: Supervisor,
     scans: Arc<Semaphore>,
     queue: Queue,
-    revision: SharedRead<String>,
     /// When the cache last answered, unless a scan has won since.
     cache_answered: Mutex<Option<Instant>>,
     /// Nodes whose pods did not fit in one answer, so that it is not tried again.
@@ -70,11 +64,10 @@ impl PodLister {
     pub fn new(lane: Lane, cache_lane: Lane, supervisor: Supervisor) -> Self {
         Self {
             lane,
-            cache_lane,
+            cache: PodCache::new(cache_lane, supervisor.clone()),
             supervisor,
             scans: Arc::new(Semaphore::new(SCANS_AT_ONCE)),
             queue: Queue::default(),
-            revision: SharedRead::default(),
             cache_answered: Mutex::default(),
             oversized: Cache::builder()
                 .max_capacity(OVERSIZED_NODES)
@@ -211,26 +204,10 @@ impl PodLister {
         if self.is_oversized(node) {
             return Err(ApiError::TooLarge(ONE_ANSWER_BYTES));
         }
-        let revision = self.revision.get(self.current_revision()).await?;
-        let params = params.at(&revision).matching(VersionMatch::NotOlderThan);
-        let (all, mut pods) = (resource::<v1::Pod>(None), Vec::new());
-        let listed =
-            self.cache_lane.list_within(&all, params, ONE_ANSWER_BYTES, |pod| pods.push(pod)).await;
+        let listed = self.cache.list(params).await;
         if matches!(listed, Err(ApiError::TooLarge(_))) {
             self.oversized.insert(node.to_owned(), ());
         }
-        listed.map(|_| pods)
-    }
-
-    /// Any consistent list of pods carries it. One for a single name is cheapest.
-    async fn current_revision(&self) -> Result<String, ApiError> {
-        let one_name = ListParams::default().fields(&format!("metadata.name={CANARY_POD}"));
-        let list = resource::<v1::Pod>(Some("default")).list(&one_name);
-        let revision =
-            self.cache_lane.call::<Page<IgnoredAny>>(list).await?.metadata.resource_version;
-        if matches!(revision.as_str(), "" | "0") {
-            return Err(ApiError::Broken("a list came without a resource version".to_owned()));
-        }
-        Ok(revision)
+        listed
     }
 }
