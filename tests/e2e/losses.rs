@@ -134,5 +134,5 @@ async fn only_one_list_at_a_time_waits_for_an_api_servers_cache_that_is_behind()
     let mut waited = cluster.api_calls();
     waited.retain(|call| call.resource == "pods" && call.uri.contains("NotOlderThan"));
     let in_turn = 1 + began.elapsed().as_secs() / API_SERVER_WAITS.as_secs();
-    assert!(waited.len() as u64 <= in_turn, "{waited:#?}");
+    assert!((1..=in_turn).contains(&(waited.len() as u64)), "{waited:#?}");
 }
