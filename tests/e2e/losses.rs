@@ -4,29 +4,13 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{Event, Node};
+use k8s_openapi::api::core::v1::Event;
 use kube::Api;
 use kube::api::{ListParams, PostParams};
-use lastcall_tests::{Cluster, Route, TENANT_LABEL, from_json, until};
+use lastcall_tests::{Cluster, TENANT_LABEL, from_json, until};
 use serde_json::{Value, json};
 
-async fn add_busy_nodes(cluster: &Cluster, nodes: u64, pods_on_each: u64) -> Vec<Node> {
-    let nodes: Vec<_> =
-        stream::iter(0..nodes).map(|_| cluster.add_node()).buffered(8).collect().await;
-    let places = nodes.iter().flat_map(|node| (0..pods_on_each).map(move |_| node));
-    stream::iter(places)
-        .for_each_concurrent(8, |node| async {
-            drop(cluster.pod().place(node, Route::NodeName).await.unwrap());
-        })
-        .await;
-    nodes
-}
-
-/// A request for each, since one for the collection must delete them in turn within its timeout.
-async fn delete_at_once(cluster: &Cluster, nodes: &[Node]) {
-    stream::iter(nodes).for_each_concurrent(8, |node| cluster.delete_node(node)).await;
-}
+const WRITERS: usize = 8;
 
 async fn until_pods_have_their_events(cluster: &Cluster, pods: u64) {
     until(&format!("{pods} lost pods have their events"), || async {
@@ -43,9 +27,9 @@ async fn the_pods_of_many_nodes_that_go_at_once_are_counted_once_each() {
     const NODES: u64 = 60;
     const PODS: u64 = 10;
     let cluster = Cluster::builder().values(json!({"leaseDuration": "20s"})).cold().start().await;
-    let nodes = add_busy_nodes(&cluster, NODES, PODS).await;
+    let nodes = cluster.add_busy_nodes(NODES, PODS, WRITERS).await;
 
-    delete_at_once(&cluster, &nodes).await;
+    cluster.delete_nodes(&nodes, WRITERS).await;
 
     let count = async |name| cluster.metrics().await.count(name, &[]);
     until("both replicas have seen every node go", || async {
@@ -97,8 +81,8 @@ async fn a_loss_is_counted_once_whether_or_not_a_failed_write_of_its_event_was_s
 
     for (lost, is_stored) in [(1, false), (2, true)] {
         *stores.lock().unwrap() = is_stored;
-        let nodes = add_busy_nodes(&cluster, 1, 1).await;
-        delete_at_once(&cluster, &nodes).await;
+        let nodes = cluster.add_busy_nodes(1, 1, WRITERS).await;
+        cluster.delete_nodes(&nodes, WRITERS).await;
         until_pods_have_their_events(&cluster, lost).await;
         until("both replicas have failed at the node's event", || async {
             failed.lock().unwrap().len() as u64 == 2 * lost
@@ -122,11 +106,11 @@ async fn only_one_list_at_a_time_waits_for_an_api_servers_cache_that_is_behind()
     const API_SERVER_WAITS: Duration = Duration::from_secs(3);
     let builder = Cluster::builder().values(json!({"replicaCount": 1, "leaseDuration": "20s"}));
     let cluster = builder.etcd_link().audit_log().cold().start().await;
-    let nodes = add_busy_nodes(&cluster, NODES, 1).await;
+    let nodes = cluster.add_busy_nodes(NODES, 1, WRITERS).await;
     cluster.freeze_pod_cache(Some(Duration::from_millis(200)));
     let began = Instant::now();
 
-    delete_at_once(&cluster, &nodes).await;
+    cluster.delete_nodes(&nodes, WRITERS).await;
 
     until("every pod is counted", || async {
         cluster.metrics().await.count("lastcall_pods_lost_total", &[]) == NODES

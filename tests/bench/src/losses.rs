@@ -2,8 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, stream};
-use lastcall_tests::{Cluster, Route, eventually_within};
+use lastcall_tests::{Cluster, eventually_within};
 
 use crate::report::{Report, Target};
 use crate::samples::float;
@@ -15,17 +14,11 @@ const WRITERS: usize = 16;
 const SETTLE: Duration = Duration::from_secs(15);
 
 pub async fn measure(cluster: &Cluster, report: &mut Report) {
-    let nodes: Vec<_> =
-        stream::iter(0..NODES).map(|_| cluster.add_node()).buffered(WRITERS).collect().await;
-    let places = nodes.iter().flat_map(|node| std::iter::repeat_n(node, PODS));
-    let place = |node| async move {
-        drop(cluster.pod().place(node, Route::NodeName).await.expect("place a pod"));
-    };
-    stream::iter(places).for_each_concurrent(WRITERS, place).await;
+    let nodes = cluster.add_busy_nodes(NODES as u64, PODS as u64, WRITERS).await;
     let counted = async || cluster.metrics().await.value("lastcall_pods_lost_total");
     let (before, began, wanted) = (counted().await, Instant::now(), float(NODES * PODS));
 
-    stream::iter(&nodes).for_each_concurrent(WRITERS, |node| cluster.delete_node(node)).await;
+    cluster.delete_nodes(&nodes, WRITERS).await;
 
     let all = || async { (counted().await - before >= wanted).then_some(()) };
     eventually_within(Duration::from_secs(300), "every lost pod is counted", all).await;

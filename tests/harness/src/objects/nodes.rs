@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::Api;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{TENANT_LABEL, merge};
-use crate::{Cluster, Named, from_json, unique};
+use crate::{Cluster, Named, Route, from_json, unique};
 
 pub const CLUSTER_AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 pub const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
@@ -91,6 +92,18 @@ impl Cluster {
         self.node().create().await
     }
 
+    /// Adds nodes that each hold `pods_on_each` pods, with `writers` requests at a time.
+    pub async fn add_busy_nodes(&self, nodes: u64, pods_on_each: u64, writers: usize) -> Vec<Node> {
+        let nodes: Vec<Node> =
+            stream::iter(0..nodes).map(|_| self.add_node()).buffered(writers).collect().await;
+        let places = nodes.iter().flat_map(|node| (0..pods_on_each).map(move |_| node));
+        let place = |node| async move {
+            drop(self.pod().place(node, Route::NodeName).await.expect("place a pod"));
+        };
+        stream::iter(places).for_each_concurrent(writers, place).await;
+        nodes
+    }
+
     /// The node as it is stored now.
     pub async fn current_node(&self, node: &Node) -> Node {
         self.nodes().get(node.name()).await.expect("read the node")
@@ -98,6 +111,11 @@ impl Cluster {
 
     pub async fn delete_node(&self, node: &Node) {
         self.nodes().delete(node.name(), &DeleteParams::default()).await.expect("delete the node");
+    }
+
+    /// A request for each, since one for the collection must delete them in turn within its timeout.
+    pub async fn delete_nodes(&self, nodes: &[Node], writers: usize) {
+        stream::iter(nodes).for_each_concurrent(writers, |node| self.delete_node(node)).await;
     }
 
     /// Sends a merge patch.
