@@ -16,6 +16,8 @@ const SETTLE: Duration = Duration::from_secs(15);
 pub async fn measure(cluster: &Cluster, report: &mut Report) {
     let nodes = cluster.add_busy_nodes(NODES as u64, PODS as u64, WRITERS).await;
     let counted = async || cluster.metrics().await.value("lastcall_pods_lost_total");
+    // The losses of a smaller cluster size are still on record.
+    let recorded_before = recorded(cluster).await;
     let (before, began, wanted) = (counted().await, Instant::now(), float(NODES * PODS));
 
     cluster.delete_nodes(&nodes, WRITERS).await;
@@ -32,7 +34,11 @@ pub async fn measure(cluster: &Cluster, report: &mut Report) {
         counted().await - before - wanted,
         Target::AtMost(0.0),
     );
+    let newly_recorded = recorded(cluster).await - recorded_before;
+    report.judge("15,000 lost pods: on record", newly_recorded, Target::AtLeast(wanted));
+}
+
+async fn recorded(cluster: &Cluster) -> f64 {
     let audit = cluster.lastcall(&["audit", "-n", cluster.namespace(), "-ojson"]).await.json();
-    let recorded = audit["summary"]["podsLost"].as_f64().unwrap_or_default();
-    report.judge("15,000 lost pods: on record", recorded, Target::AtLeast(wanted));
+    audit["summary"]["podsLost"].as_f64().unwrap_or_default()
 }
