@@ -35,9 +35,6 @@ mod outcome;
 
 pub use client::Client;
 pub use error::Error;
-/// What the server and `kubectl-lastcall` must agree on. Not for other programs: it may change.
-#[doc(hidden)]
-pub use lastcall_api as internal;
 pub use lastcall_api::{
     Ack, BlockingPod, NodeClearance, NodeClearanceSpec, NodeClearanceStatus, PodState, Reason,
     TaintGate, Verdict,
