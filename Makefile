@@ -44,7 +44,7 @@ dist:
 
 lint: build lint-library
 	cargo fmt --all --check
-	webhook/check-layers
+	tests/layers/test
 	cargo clippy --workspace --all-targets --test package --test upgrade --locked -- -D warnings
 	helm=$$($(BIN)/find-tool helm) && "$$helm" lint --strict deploy/helm/lastcall
 	go=$$($(BIN)/find-tool go) && cd hook-client/go && CGO_ENABLED=0 "$$go" vet ./... && \

@@ -1,27 +1,10 @@
 //! `kubectl lastcall`: clears and removes nodes, and shows what lastcall did and whether it works.
 
 mod args;
-mod audit;
-mod autoscalers;
-mod clear;
 mod cluster;
-mod completion;
-mod connection;
-mod doctor;
-mod exit;
-mod interrupt;
-mod nodes;
-mod output;
-mod pods;
-mod progress;
-mod release;
-mod remove;
-mod scan;
-mod target;
-mod version;
-mod watched;
-mod why;
-mod workload;
+mod commands;
+mod history;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -29,7 +12,9 @@ use clap::Parser;
 
 use crate::args::{Args, Command, Format};
 use crate::cluster::Cluster;
-use crate::exit::{Exit, Usage};
+use crate::commands::{audit, clear, completion, doctor, release, remove, scan, version, why};
+use crate::terminal::exit::{Exit, Usage};
+use crate::terminal::output;
 
 fn main() -> ExitCode {
     if completion::answer_kubectl() {
@@ -73,4 +58,10 @@ async fn run(Args { command, connection, output }: Args) -> anyhow::Result<Exit>
             Ok(Exit::Success)
         }
     }
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(1000) }
 }

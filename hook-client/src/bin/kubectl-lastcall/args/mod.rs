@@ -1,21 +1,20 @@
 //! The command line, with its help.
 
+mod clear;
 mod questions;
 mod remove;
+pub mod target;
+mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand, ValueEnum};
-use lastcall_rules::text::is_object_name;
 
-use self::questions::since;
+pub use self::clear::{Clear, Release, Terms};
 pub use self::questions::{Audit, Scan, Subject, Why};
 pub use self::remove::{MAX_IN_PROGRESS, Remove};
-use crate::target::Target;
-
-const HOUR: Duration = Duration::from_secs(3600);
-const DAY: Duration = Duration::from_secs(86_400);
+use self::values::{namespace, request_timeout, wait};
 
 /// Remove nodes without losing pods, and see what lastcall has stopped.
 #[derive(Parser)]
@@ -159,45 +158,6 @@ Exit codes: 0 protecting, perhaps with warnings; 1 a check failed.")]
 }
 
 #[derive(clap::Args)]
-pub struct Clear {
-    /// The node's name or provider ID
-    #[arg(value_parser = Target::parse)]
-    pub node: Target,
-    /// Answer Gone if the node under that name has another UID
-    #[arg(long, value_name = "UID")]
-    pub uid: Option<String>,
-    #[command(flatten)]
-    pub terms: Terms,
-}
-
-/// How to ask for a clearance.
-#[derive(clap::Args, Clone)]
-pub struct Terms {
-    /// First wait up to this long for the node's workload to finish (with remove --drain: for its
-    /// marked jobs, 1h by default)
-    #[arg(long, value_name = "DURATION", value_parser = wait)]
-    pub wait: Option<Duration>,
-    /// Answer Unknown if there is no verdict by then (1s to 10m)
-    #[arg(long, value_name = "DURATION", default_value = "60s")]
-    #[arg(value_parser = |text: &str| whole_seconds(text, 600))]
-    pub timeout: i32,
-    /// How long Safe stands (1s to 24h)
-    #[arg(long, value_name = "DURATION", default_value = "10m")]
-    #[arg(value_parser = |text: &str| whole_seconds(text, 86_400))]
-    pub ttl: i32,
-    /// Who is asking, for the record
-    #[arg(long, value_name = "TEXT", default_value = "kubectl-lastcall")]
-    pub requester: String,
-}
-
-#[derive(clap::Args)]
-pub struct Release {
-    /// The clearance's name, as `clear` printed it, or a node's name
-    #[arg(value_name = "CLEARANCE|NODE")]
-    pub clearance: String,
-}
-
-#[derive(clap::Args)]
 pub struct Doctor {
     /// Where lastcall is installed [default: look for it]
     #[arg(short, long, value_name = "NAME", value_parser = namespace)]
@@ -208,32 +168,6 @@ pub struct Doctor {
     /// Check again until nothing fails, for up to this long
     #[arg(long, value_name = "DURATION", value_parser = wait)]
     pub wait: Option<Duration>,
-}
-
-fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
-        .map_err(|_| "write a duration with its unit, such as 30s, 10m or 1h30m".into())
-}
-
-fn wait(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?).filter(|wait| *wait <= 7 * DAY).ok_or("it must be at most 7d".into())
-}
-
-fn whole_seconds(text: &str, most: u64) -> Result<i32, String> {
-    Some(duration(text)?)
-        .filter(|given| given.subsec_nanos() == 0 && (1..=most).contains(&given.as_secs()))
-        .and_then(|given| given.as_secs().try_into().ok())
-        .ok_or(format!("it must be whole seconds, from 1s to {most}s"))
-}
-
-fn namespace(text: &str) -> Result<String, &'static str> {
-    if is_object_name(text) { Ok(text.into()) } else { Err("that is not a namespace's name") }
-}
-
-/// As kubectl takes it, so a bare number is seconds.
-fn request_timeout(text: &str) -> Result<Duration, String> {
-    let given = text.parse().map(Duration::from_secs).or_else(|_| duration(text))?;
-    Ok(if given.is_zero() { HOUR } else { given.min(HOUR) })
 }
 
 #[cfg(test)]

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use lastcall_rules::identity::near_matches;
 use lastcall_rules::text::is_object_name;
 
-use super::{duration, namespace, wait};
-use crate::target::Target;
+use super::target::Target;
+use super::values::{duration, namespace, wait};
 
 #[derive(clap::Args)]
 pub struct Scan {

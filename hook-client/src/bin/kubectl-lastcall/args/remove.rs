@@ -8,8 +8,10 @@ use std::time::Duration;
 use clap::ArgGroup;
 use jiff::Timestamp;
 
-use super::{Terms, since, wait, whole_seconds};
-use crate::target::Target;
+use super::clear::Terms;
+use super::questions::since;
+use super::target::Target;
+use super::values::{wait, whole_seconds};
 
 /// The most nodes that one run has closed and not finished with.
 pub const MAX_IN_PROGRESS: usize = 100;

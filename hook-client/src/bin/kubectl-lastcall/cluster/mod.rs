@@ -1,0 +1,14 @@
+//! Reading and changing the cluster, for every command.
+
+mod api;
+pub mod autoscalers;
+pub mod claim;
+pub mod clearances;
+mod connection;
+pub mod leases;
+pub mod nodes;
+pub mod pods;
+pub mod watched;
+pub mod workload;
+
+pub use self::api::{Cluster, Listing, code, explain, labelled, status};

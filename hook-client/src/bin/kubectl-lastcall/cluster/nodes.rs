@@ -1,0 +1,185 @@
+//! Finding and changing nodes.
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use kube::Resource;
+use kube::api::{ListParams, Patch, PatchParams};
+use kube::core::Request;
+use lastcall_rules::TaintKeys;
+use lastcall_rules::identity::{Index, Match, near_matches};
+use lastcall_rules::pod::Condition;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::api::{Cluster, code};
+use crate::args::target::Target;
+use crate::terminal::output::some_of;
+
+/// A kubelet's status update, or another run, can come between reading a node and changing it.
+const UPDATE_TRIES: usize = 16;
+
+/// The few fields of a Node that the command line uses. No stored value makes them unreadable.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: NodeMeta,
+    pub spec: NodeSpec,
+    status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeMeta {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub creation_timestamp: Timestamp,
+    pub deletion_timestamp: Option<String>,
+    pub annotations: Annotations,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Annotations {
+    #[serde(rename = "lastcall.internal/removal")]
+    pub claim: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    #[serde(rename = "providerID")]
+    pub provider_id: String,
+    pub unschedulable: bool,
+    taints: Vec<Taint>,
+}
+
+/// Whole, since a patch replaces every taint of the node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Taint {
+    pub key: String,
+    pub value: String,
+    effect: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    time_added: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    conditions: Vec<Condition>,
+}
+
+impl Node {
+    pub fn closing_taint(&self, keys: &TaintKeys) -> Option<&Taint> {
+        self.spec.taints.iter().find(|Taint { key, effect, .. }| {
+            let (key, effect) = (key.clone(), effect.clone());
+            keys.kind_of(&lastcall_rules::Taint { key, effect, ..Default::default() }).is_some()
+        })
+    }
+
+    /// Whether it is Ready, and nothing says that it is going.
+    pub fn is_in_service(&self, keys: &TaintKeys) -> bool {
+        self.status.conditions.iter().any(|c| c.kind == "Ready" && c.status == "True")
+            && !self.spec.unschedulable
+            && self.metadata.deletion_timestamp.is_none()
+            && self.closing_taint(keys).is_none()
+    }
+
+    pub fn taint(&self, key: &str) -> Option<&Taint> {
+        self.spec.taints.iter().find(|taint| taint.key == key)
+    }
+
+    pub fn set_taint(&mut self, key: &str, value: &str, effect: &str) {
+        self.untaint(key);
+        let (key, value, effect) = (key.into(), value.into(), effect.into());
+        self.spec.taints.push(Taint { key, value, effect, time_added: None });
+    }
+
+    pub fn untaint(&mut self, key: &str) {
+        self.spec.taints.retain(|taint| taint.key != key);
+    }
+}
+
+pub async fn get(cluster: &Cluster, name: &str) -> Result<Option<Node>> {
+    let node = cluster.get::<core::Node, _>(None, name).await;
+    node.with_context(|| format!("could not read node {name}"))
+}
+
+pub async fn list(cluster: &Cluster, params: ListParams) -> Result<Vec<Node>> {
+    cluster.list::<core::Node, _>(None, params).await.context("could not list nodes")
+}
+
+/// Finds nodes by what the user wrote.
+pub struct Directory<'a> {
+    nodes: &'a [Node],
+    index: Index<&'a Node>,
+}
+
+impl<'a> Directory<'a> {
+    pub fn new(nodes: &'a [Node]) -> Self {
+        let entries =
+            nodes.iter().map(|node| (&*node.metadata.name, &*node.spec.provider_id, node));
+        Self { nodes, index: Index::new(entries) }
+    }
+
+    pub fn find(&self, target: &Target) -> Result<Option<&'a Node>> {
+        match self.index.find(&target.to_string()) {
+            Match::None => Ok(None),
+            Match::One(node) => Ok(Some(node)),
+            Match::Unsure(nodes) => bail!(
+                "the ID {target} does not single out a machine (it fits {}); give the node's name",
+                some_of(nodes.iter().map(|node| &node.metadata.name), nodes.len())
+            ),
+        }
+    }
+
+    /// Says that there is no such node, and what may have been meant.
+    pub fn not_found(&self, target: &Target) -> String {
+        let (what, of): (_, fn(&Node) -> &str) = match target {
+            Target::Name(_) => ("name", |node| &node.metadata.name),
+            Target::ProviderId(_) => ("provider ID", |node| &node.spec.provider_id),
+        };
+        match near_matches(&target.to_string(), self.nodes.iter().map(of)).first() {
+            Some(near) => format!("no node has the {what} {target}; did you mean {near}?"),
+            None => format!("no node has the {what} {target}"),
+        }
+    }
+}
+
+/// Reads the node, lets `edit` change its claim, cordon and taints, and stores that only if nobody
+/// else changed it meanwhile. `None` means that it has gone, or that another has taken its name.
+pub async fn update<T>(
+    cluster: &Cluster,
+    node: &Node,
+    mut edit: impl FnMut(&mut Node) -> T,
+) -> Result<Option<T>> {
+    let name = &node.metadata.name;
+    let params =
+        PatchParams { field_manager: Some("kubectl-lastcall".into()), ..Default::default() };
+    for _ in 0..UPDATE_TRIES {
+        let stored = get(cluster, name).await?;
+        let Some(stored) = stored.filter(|stored| stored.metadata.uid == node.metadata.uid) else {
+            return Ok(None);
+        };
+        let mut edited = stored.clone();
+        let result = edit(&mut edited);
+        if edited == stored {
+            return Ok(Some(result));
+        }
+        let Node { metadata, spec, .. } = edited;
+        let patch = json!({
+            "metadata": {"resourceVersion": metadata.resource_version, "annotations": metadata.annotations},
+            "spec": {"unschedulable": spec.unschedulable, "taints": spec.taints},
+        });
+        let request = Request::new(core::Node::url_path(&(), None));
+        let request = request.patch(name, &params, &Patch::Merge(patch))?;
+        match cluster.call(cluster.kube.request::<IgnoredAny>(request)).await {
+            Err(error) if matches!(code(&error), Some(404 | 409)) => {}
+            patched => return patched.map(|_| Some(result)),
+        }
+    }
+    bail!("node {name} kept changing")
+}

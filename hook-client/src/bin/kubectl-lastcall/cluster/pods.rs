@@ -1,0 +1,102 @@
+//! The pods on a node, read so that no pod's oddity hides it or any other.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1 as core;
+use kube::api::ListParams;
+use kube::runtime::watcher::Event;
+use lastcall_rules::Pod;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::api::Cluster;
+use super::watched;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Value")]
+pub struct NodePod {
+    pub labels: BTreeMap<String, String>,
+    /// If the pod cannot be read this has only its name, which makes it workload.
+    pub pod: Pod,
+    pub has_empty_dir: bool,
+}
+
+impl From<Value> for NodePod {
+    fn from(object: Value) -> Self {
+        let text = |field: &str| object["metadata"][field].as_str().map(String::from);
+        let pod = Pod::deserialize(&object).unwrap_or_else(|_| {
+            let mut pod = Pod::default();
+            pod.metadata.namespace = text("namespace").unwrap_or_default();
+            pod.metadata.name = text("name").unwrap_or_default();
+            pod.metadata.uid = text("uid").unwrap_or_default();
+            pod
+        });
+        let labels = BTreeMap::deserialize(&object["metadata"]["labels"]).unwrap_or_default();
+        let mut volumes = object["spec"]["volumes"].as_array().into_iter().flatten();
+        Self { labels, pod, has_empty_dir: volumes.any(|volume| volume["emptyDir"].is_object()) }
+    }
+}
+
+impl fmt::Display for NodePod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pod.id().fmt(f)
+    }
+}
+
+pub async fn on_node(cluster: &Cluster, node: &str) -> Result<Vec<NodePod>> {
+    let pods = cluster.list::<core::Pod, _>(None, ListParams::default().fields(&bound_to(node)));
+    pods.await.context("could not list pods")
+}
+
+fn bound_to(node: &str) -> String {
+    format!("spec.nodeName={node}")
+}
+
+/// One watch on a node's pods.
+pub struct Watch {
+    events: watched::Events,
+    pods: BTreeMap<String, NodePod>,
+    listed: bool,
+    broken: bool,
+}
+
+impl Watch {
+    pub fn new(cluster: &Cluster, node: &str) -> Self {
+        let events = watched::all::<core::Pod>(cluster, None, &bound_to(node));
+        Self { events, pods: BTreeMap::new(), listed: false, broken: false }
+    }
+
+    /// `None` until they are listed.
+    pub fn pods(&self) -> Option<impl Iterator<Item = &NodePod>> {
+        self.listed.then(|| self.pods.values())
+    }
+
+    /// Whether the last thing heard was an error. The watch mends itself.
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
+
+    /// Takes in one change. Safe to drop.
+    pub async fn changed(&mut self) -> Result<()> {
+        let event = self.events.next().await.context("the watch on the pods ended")?;
+        let event = event.context("--wait and --drain need to list and watch pods")?;
+        self.broken = event.is_none();
+        match event {
+            Some(Event::Init) => {
+                self.listed = false;
+                self.pods.clear();
+            }
+            Some(Event::InitDone) => self.listed = true,
+            Some(Event::InitApply(pod) | Event::Apply(pod)) => {
+                let pod = NodePod::from(pod);
+                self.pods.insert(pod.to_string(), pod);
+            }
+            Some(Event::Delete(pod)) => drop(self.pods.remove(&NodePod::from(pod).to_string())),
+            None => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! The audit as people read it: the totals first.
+
+use super::summary::{Fate, Summary};
+use crate::history::coverage::{Coverage, Gap};
+use crate::history::sources::Sources;
+use crate::history::timeline::Totals;
+use crate::history::{Entry, print_timeline};
+use crate::terminal::output::{self, counted, say, some_of};
+
+const OWNERS_SHOWN: usize = 20;
+
+pub fn print(
+    entries: &[Entry],
+    summary: &Summary,
+    totals: &Totals,
+    coverage: &Coverage,
+    sources: &Sources,
+) {
+    say(coverage.since.map_or("Totals".into(), |since| format!("Totals since {since:.0}")));
+    print_totals(summary, totals, coverage);
+    caveats(coverage).into_iter().for_each(say);
+    if !summary.owners.is_empty() {
+        say("");
+        print_owners(summary, coverage);
+    }
+    if !entries.is_empty() {
+        say("");
+        print_timeline(entries);
+    }
+    say("");
+    say("Sources");
+    for (name, source) in sources.all() {
+        let name = format!("{name}:");
+        let note = source.note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
+        say(match (source.readable, source.oldest) {
+            (false, _) => format!("  {name:11} not read{note}"),
+            (true, None) => format!("  {name:11} none{note}"),
+            (true, Some(oldest)) => format!("  {name:11} back to {oldest}{note}"),
+        });
+        if let Some(unreadable) = &source.unreadable {
+            say(format!("    left out: {unreadable}"));
+        }
+    }
+}
+
+pub fn caveats(coverage: &Coverage) -> Vec<String> {
+    let span = |Gap { from, until }: &Gap| format!("{from:.0} to {until:.0}");
+    let gaps = some_of(coverage.gaps.iter().map(span), coverage.gaps.len());
+    match coverage {
+        Coverage { complete: true, .. } => Vec::new(),
+        _ if gaps.is_empty() => vec!["There is no whole record, so more may have happened.".into()],
+        _ => vec![format!("The record does not cover {gaps}, so more may have happened.")],
+    }
+}
+
+fn figure(count: usize, complete: bool) -> String {
+    match (count, complete) {
+        (_, true) => count.to_string(),
+        (0, false) => "unknown".into(),
+        (_, false) => format!("{count} or more"),
+    }
+}
+
+fn print_totals(summary: &Summary, totals: &Totals, coverage: &Coverage) {
+    let count = |count| figure(count, coverage.complete);
+    let remark = |count: usize, what: &str| match count {
+        0 => String::new(),
+        _ => format!("; {count} {what}"),
+    };
+    let pods = |fate| {
+        let complete =
+            if fate == Fate::Evicted { coverage.evictions_complete } else { coverage.complete };
+        let figure = figure(summary.pods(fate), complete);
+        match summary.owners_with(fate) {
+            0 => figure,
+            owners => format!("{figure}, of {}", counted(owners, "owner")),
+        }
+    };
+    let also = |fate, what| remark(summary.pods(fate), what);
+    let would = "would have been, but for audit mode";
+    for (name, value) in [
+        ("pods saved", pods(Fate::Saved) + &also(Fate::WouldBeSaved, would)),
+        ("pods steered", pods(Fate::Steered)),
+        ("jobs waited for", pods(Fate::JobHeld) + &also(Fate::JobWouldBeHeld, would)),
+        ("jobs finished", pods(Fate::JobFinished)),
+        ("pods evicted", pods(Fate::Evicted)),
+        ("pods lost", pods(Fate::Lost) + &also(Fate::LostPreventably, "preventable")),
+        ("scale-downs cleared", count(totals.scale_downs_cleared)),
+        (
+            "scale-downs aborted",
+            count(totals.scale_downs_aborted) + &remark(totals.scale_downs_would_be_aborted, would),
+        ),
+        ("scale-downs unverified", count(totals.scale_downs_unverified)),
+        ("stuck taints", count(totals.stuck_taints)),
+    ] {
+        say(format!("  {:24}{value}", format!("{name}:")));
+    }
+}
+
+fn print_owners(summary: &Summary, coverage: &Coverage) {
+    let rows = summary.owners.iter().take(OWNERS_SHOWN).map(|owner| {
+        let cell = |fate| match (owner.count(fate), fate) {
+            (0, Fate::Evicted) if !coverage.evictions_complete => "?".into(),
+            (0, _) => "-".into(),
+            (count, _) => count.to_string(),
+        };
+        let would = owner.count(Fate::WouldBeSaved) + owner.count(Fate::JobWouldBeHeld);
+        [
+            owner.namespace.clone(),
+            owner.owner.clone().unwrap_or_else(|| "(none)".into()),
+            cell(Fate::Saved),
+            if would == 0 { "-".into() } else { would.to_string() },
+            cell(Fate::Steered),
+            cell(Fate::JobFinished),
+            cell(Fate::Evicted),
+            cell(Fate::Lost),
+        ]
+    });
+    let header =
+        ["NAMESPACE", "OWNER", "SAVED", "WOULD SAVE", "STEERED", "FINISHED", "EVICTED", "LOST"];
+    output::table(header, rows);
+    if let Some(more) = summary.owners.len().checked_sub(OWNERS_SHOWN).filter(|more| *more > 0) {
+        say(format!("and {}, which -o json and -o csv list", counted(more, "more owner")));
+    }
+}

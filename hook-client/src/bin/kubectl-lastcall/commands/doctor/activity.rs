@@ -1,0 +1,126 @@
+//! What lastcall is holding back right now.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Event;
+use kube::ResourceExt;
+use lastcall_client::NodeClearance;
+use lastcall_rules::TaintKeys;
+
+use super::finding::{Check, Finding};
+use super::members::Members;
+use crate::cluster::nodes::Node;
+use crate::history::{Entry, Kind};
+use crate::terminal::output::{counted, some_of};
+
+/// A pod that was denied within this time counts as being denied.
+const RECENTLY: SignedDuration = SignedDuration::from_mins(2);
+const MAX_LISTED: usize = 20;
+
+fn stuck_nodes(members: &Members) -> BTreeSet<&String> {
+    members.live.iter().flat_map(|member| &member.info.stuck_nodes).collect()
+}
+
+pub fn closed_nodes(
+    nodes: &Result<Vec<Node>>,
+    clearances: &[NodeClearance],
+    members: &Members,
+    keys: &TaintKeys,
+) -> Finding {
+    let check = Check("closed-nodes");
+    let nodes = match nodes {
+        Ok(nodes) => nodes,
+        Err(error) => return check.unreadable(error),
+    };
+    let stuck = stuck_nodes(members);
+    let mut causes = BTreeMap::<&str, Vec<String>>::new();
+    for node in nodes.iter().filter(|node| !stuck.contains(&node.metadata.name)) {
+        if let Some(taint) = node.closing_taint(keys) {
+            causes.entry(&node.metadata.name).or_default().push(format!("taint {}", taint.key));
+        }
+    }
+    let closes = |c: &&NodeClearance| c.stands() && !c.spec.taint_gate.iter().any(|g| g.advisory);
+    for clearance in clearances.iter().filter(closes) {
+        let cause = format!("clearance {}", clearance.name_any());
+        causes.entry(clearance.node()).or_default().push(cause);
+    }
+    check.ok(listed(causes.iter().map(|(node, causes)| format!("{node} ({})", causes.join(", ")))))
+}
+
+pub fn stuck_taints(members: &Members) -> Finding {
+    let check = Check("stuck-taints");
+    let stuck = stuck_nodes(members);
+    if members.live.is_empty() {
+        check.skipped("only a running replica knows how long a taint has been there")
+    } else if stuck.is_empty() {
+        check.ok("none")
+    } else {
+        check.warning(
+            format!(
+                "tainted past maxTaintAge, and open again: {}",
+                listed(stuck.into_iter().cloned())
+            ),
+            "see why the autoscaler left them; `kubectl taint node NODE KEY-` removes a taint",
+        )
+    }
+}
+
+pub fn denied_pods(events: &Result<Vec<Event>>, now: Timestamp) -> Finding {
+    let check = Check("denied-pods");
+    let events = match events {
+        Ok(events) => events,
+        Err(error) => return check.unreadable(error),
+    };
+    let is_denial = |entry: &Entry| entry.kind == Kind::BindingRejected && !entry.advisory;
+    let mut denials = BTreeMap::<_, usize>::new();
+    for entry in events.iter().filter_map(Entry::of_event).filter(is_denial) {
+        if now.duration_since(entry.time) <= RECENTLY {
+            *denials.entry((some_of(&entry.pods, 1), entry.node)).or_default() += entry.count;
+        }
+    }
+    if denials.is_empty() {
+        return check.ok(format!("none in the last {RECENTLY:#}"));
+    }
+    let denials = denials
+        .iter()
+        .map(|((pod, node), n)| format!("{pod} ({} on {node})", counted(*n, "denial")));
+    check.warning(
+        format!("in the last {RECENTLY:#}: {}", listed(denials)),
+        "usual during a scale-down; if it lasts, finish removing the node, or reopen it",
+    )
+}
+
+pub fn unplaced_pods(members: &Members) -> Finding {
+    let check = Check("unplaced-pods");
+    let pods = members.live.iter().flat_map(|member| &member.info.unplaced_pods);
+    let pods: BTreeMap<_, _> = pods.map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
+    if pods.is_empty() {
+        return check.ok("none");
+    }
+    let pods = pods.iter().map(|((namespace, name), pod)| {
+        format!("{namespace}/{name} (denied {} {}s ago)", pod.denied_node, pod.seconds)
+    });
+    check.warning(
+        format!("denied a node, and still without one: {}", listed(pods)),
+        "`kubectl lastcall why pod/NAME` says more; if its scheduler does not try again, create the pod anew",
+    )
+}
+
+pub fn held_jobs(members: &Members) -> Finding {
+    let jobs: BTreeSet<_> = members.live.iter().flat_map(|member| &member.info.held_jobs).collect();
+    let jobs =
+        jobs.iter().map(|job| format!("{} waits for {} until {:.0}", job.node, job.pod, job.until));
+    Check("held-jobs").ok(listed(jobs))
+}
+
+fn listed(items: impl ExactSizeIterator<Item = String>) -> String {
+    let total = items.len();
+    let shown = items.take(MAX_LISTED).collect::<Vec<_>>().join(", ");
+    match total {
+        0 => "none".into(),
+        1..=MAX_LISTED => shown,
+        _ => format!("{shown} and {} more", total - MAX_LISTED),
+    }
+}

@@ -1,0 +1,182 @@
+//! `doctor`: whether lastcall is protecting the cluster now, and if not, what to mend.
+
+mod activity;
+mod finding;
+mod gates;
+mod installation;
+mod members;
+mod path;
+mod strict;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kube::api::ListParams;
+use lastcall_api::MemberInfo;
+use lastcall_rules::text::is_object_name;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use self::finding::{Check, Finding, Status};
+use self::installation::Installation;
+use self::members::Members;
+use crate::args::{Doctor, Format};
+use crate::cluster::leases::settings_of;
+use crate::cluster::{Cluster, Listing, explain};
+use crate::cluster::{autoscalers, nodes};
+use crate::history;
+use crate::terminal::exit::Exit;
+use crate::terminal::output::{self, counted, say};
+use crate::terminal::progress::Progress;
+
+const CHECK_AGAIN: Duration = Duration::from_secs(1);
+
+/// The checks that can fail. They are cheap enough to repeat.
+struct Examination {
+    installation: Installation,
+    members: Members,
+    findings: Vec<Finding>,
+}
+
+pub async fn run(cluster: &Cluster, args: Doctor, format: Format) -> Result<Exit> {
+    let Examination { installation, members, mut findings } = until_well(cluster, &args).await?;
+
+    if !installation.is_absent() {
+        findings.extend(Box::pin(survey(cluster, &installation, &members)).await);
+    }
+
+    let (healthy, summary) = conclude(&findings);
+    match format {
+        Format::Text => print(&findings, &summary),
+        _ => output::data(
+            format,
+            &json!({
+                "healthy": healthy,
+                "namespace": installation.namespace,
+                "checks": findings,
+            }),
+        ),
+    }
+    Ok(if healthy { Exit::Success } else { Exit::Error })
+}
+
+async fn until_well(cluster: &Cluster, args: &Doctor) -> Result<Examination> {
+    let deadline = Instant::now() + args.wait.unwrap_or_default();
+    let mut progress = Progress::default();
+    loop {
+        let examination = examine(cluster, args.namespace.as_deref()).await;
+        let problem = match &examination {
+            Ok(Examination { findings, .. }) => {
+                findings.iter().find(|f| f.status == Status::Failed).map(|f| f.message.clone())
+            }
+            Err(error) => Some(explain(error)),
+        };
+        match problem {
+            Some(problem) if Instant::now() < deadline => {
+                progress.show(format!("waiting: {problem}"));
+            }
+            _ => return examination,
+        }
+        sleep(CHECK_AGAIN).await;
+    }
+}
+
+async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examination> {
+    let installation = Installation::find(cluster, namespace).await?;
+    let leases = installation.readable_leases();
+    let members = Members::of(leases, installation.now);
+    if installation.is_absent() {
+        let place = namespace.map_or("this cluster".into(), |name| format!("namespace {name}"));
+        let findings = vec![Check("deployment").failed(
+            format!("lastcall is not installed in {place}"),
+            "check --namespace and --context, or install its chart with `helm install`",
+        )];
+        return Ok(Examination { installation, members, findings });
+    }
+    let canary_namespace = Some(settings_of(leases).canary_namespace).filter(|n| is_object_name(n));
+    let (clearances, rbac, path) = tokio::join!(
+        history::clearances(cluster),
+        installation.check_rbac(cluster),
+        path::check(
+            cluster,
+            &installation,
+            &members,
+            canary_namespace.as_deref().unwrap_or("default")
+        ),
+    );
+    let mut findings =
+        vec![installation::check_crd(&clearances), installation.check_deployment(), rbac];
+    findings.extend(installation::check_odd_clearances(&clearances));
+    findings.extend(members.check(&installation));
+    findings.extend(path);
+    if members.serving().next().is_some() {
+        findings.extend(gates::check(cluster, &installation, &settings_of(leases).gates).await);
+    }
+    Ok(Examination { installation, members, findings })
+}
+
+/// The checks that only inform. They read much more, so they run once.
+async fn survey(cluster: &Cluster, installation: &Installation, members: &Members) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if strict::is_strict(installation) {
+        findings.push(strict::check(cluster, installation).await);
+    }
+    let (nodes, clearances, events, autoscalers, record, spread) = tokio::join!(
+        nodes::list(cluster, ListParams::default()),
+        history::clearances(cluster),
+        history::events(cluster, None),
+        autoscalers::deployed(cluster),
+        gates::record(cluster, installation.now),
+        installation.check_spread(cluster),
+    );
+    let MemberInfo { taints: keys, gates, .. } = settings_of(installation.readable_leases());
+    let events = events.map(Listing::warn);
+    findings.extend(spread);
+    findings.extend([
+        record,
+        gates::autoscalers(&autoscalers, &gates),
+        activity::closed_nodes(&nodes, &clearances.unwrap_or_default().items, members, &keys),
+        activity::stuck_taints(members),
+        activity::denied_pods(&events, installation.now),
+        activity::unplaced_pods(members),
+        activity::held_jobs(members),
+    ]);
+    findings
+}
+
+fn conclude(findings: &[Finding]) -> (bool, String) {
+    let count = |status| findings.iter().filter(|finding| finding.status == status).count();
+    let passed = |check: &str| findings.iter().any(|f| f.check == check && f.status == Status::Ok);
+    match count(Status::Failed) {
+        0 if !passed(members::CHECK.0) && !passed(path::CANARY.0) => {
+            (false, "Cannot tell: you may neither read lastcall's Leases nor send a canary.".into())
+        }
+        0 => {
+            let remarks = [(Status::Warning, "warning"), (Status::Skipped, "skipped check")]
+                .into_iter()
+                .filter(|(status, _)| count(*status) > 0)
+                .map(|(status, noun)| format!("; {}", counted(count(status), noun)));
+            (true, format!("lastcall is working{}.", remarks.collect::<Vec<_>>().concat()))
+        }
+        failed => {
+            (false, format!("lastcall needs attention: {} failed.", counted(failed, "check")))
+        }
+    }
+}
+
+fn print(findings: &[Finding], summary: &str) {
+    for Finding { check, status, message, fix } in findings {
+        let status = match status {
+            Status::Ok => "ok",
+            Status::Warning => "warning",
+            Status::Failed => "FAILED",
+            Status::Skipped => "skipped",
+        };
+        say(format!("{status:9}{check:14}{message}"));
+        if let Some(fix) = fix {
+            say(format!("{:23}fix: {fix}", ""));
+        }
+    }
+    say("");
+    say(summary);
+}

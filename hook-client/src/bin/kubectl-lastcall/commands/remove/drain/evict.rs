@@ -1,0 +1,45 @@
+//! One call to the Eviction API.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::api::PostParams;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use crate::cluster::pods::NodePod;
+use crate::cluster::{Cluster, code, explain, status};
+
+pub enum Eviction {
+    Accepted,
+    AlreadyGone,
+    /// For now, and for this reason.
+    Refused(String),
+}
+
+/// The UID keeps a namesake on another node, such as a `StatefulSet`'s next pod, from being hit.
+pub async fn evict(cluster: &Cluster, found: &NodePod, grace: Option<u32>) -> Result<Eviction> {
+    let pod = &found.pod.metadata;
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": grace},
+    });
+    let (pods, params) =
+        (Api::<Pod>::namespaced(cluster.without_retries()?, &pod.namespace), PostParams::default());
+    let sent = pods.create_subresource::<_, IgnoredAny>("eviction", &pod.name, &params, &eviction);
+    let Err(error) = cluster.call(sent).await else { return Ok(Eviction::Accepted) };
+    let message = explain(&error);
+    match code(&error) {
+        Some(404) => Ok(Eviction::AlreadyGone),
+        Some(403) if message.contains("cannot create resource") => {
+            Err(error.context("--drain needs the rights of the role lastcall-drainer"))
+        }
+        _ => {
+            // Only the cause names the budget.
+            let cause = status(&error).and_then(|status| status.details.as_ref()?.causes.first());
+            Ok(Eviction::Refused(cause.map_or(message, |cause| cause.message.clone())))
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! `--dry-run`: what a run would do with a node if no pod came or went.
+
+use anyhow::Result;
+
+use super::drain::{Drainer, Survey};
+use super::hold::{Holder, skipped};
+use super::plan::Fate;
+use super::report::{Report, busy_with};
+use crate::args::Remove;
+use crate::cluster::nodes::Node;
+use crate::cluster::{pods, workload};
+use crate::terminal::output::{counted, some_of};
+
+pub async fn rehearse(
+    args: &Remove,
+    holder: &Holder<'_>,
+    drainer: &Drainer<'_>,
+    node: &Node,
+    report: &mut Report,
+) -> Result<()> {
+    let name = &node.metadata.name;
+    if let Err(standing) = holder.claimant.take(&mut node.clone(), holder.now()) {
+        (report.result, report.message) = skipped(node, standing);
+        return Ok(());
+    }
+    report.result = Fate::WouldRemove;
+    report.message = "no workload".into();
+    if !args.drain.drain {
+        let pods =
+            workload::names(&pods::on_node(holder.cluster, name).await?, drainer.policy.rule);
+        if !pods.is_empty() {
+            (report.result, report.message) = (Fate::Busy, busy_with(&pods, pods.len()));
+        }
+        return Ok(());
+    }
+
+    let (Survey { jobs, to_evict, refusal, .. }, obstacle) = drainer.look(name).await?;
+    let joined = |parts: [Option<String>; 2]| {
+        parts.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
+    };
+    if let Some(why) = joined([refusal, obstacle.map(|obstacle| obstacle.message)]) {
+        (report.result, report.message) = (Fate::Busy, why);
+        return Ok(());
+    }
+    report.evicted = to_evict.iter().map(ToString::to_string).collect();
+    report.waits_for = jobs;
+    let step = |verb: &str, noun: &str, pods: &[String]| {
+        let (count, names) = (counted(pods.len(), noun), some_of(pods, pods.len()));
+        (!pods.is_empty()).then(|| format!("would {verb} {count}: {names}"))
+    };
+    let steps = [step("wait for", "job", &report.waits_for), step("evict", "pod", &report.evicted)];
+    report.message = joined(steps).unwrap_or_else(|| "nothing to evict".into());
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! Everything that reaches the terminal goes through here, so other people's text stays text.
+//! Results go to standard output; progress and errors go to standard error.
+
+use std::fmt::Display;
+use std::io::{Write, stderr, stdout};
+
+use lastcall_rules::text::plain;
+use serde::Serialize;
+
+use super::board;
+use crate::args::Format;
+
+const MAX_LINE_BYTES: usize = 4096;
+const NAMES_SHOWN: usize = 3;
+
+// Write errors are dropped throughout: a closed pipe must not stop a clean-up or change a verdict.
+
+pub fn say(line: impl AsRef<str>) {
+    let _ = writeln!(stdout(), "{}", plain(line.as_ref().trim_end(), MAX_LINE_BYTES));
+}
+
+pub fn note(line: impl AsRef<str>) {
+    // In one write, so that a command's output cannot land in the middle.
+    let line = plain(line.as_ref(), MAX_LINE_BYTES) + "\n";
+    board::above(|| drop(stderr().write_all(line.as_bytes())));
+}
+
+/// As YAML if that is the format, and otherwise as JSON.
+pub fn data(format: Format, value: &impl Serialize) {
+    let text = match format {
+        Format::Yaml => serde_saphyr::to_string(value).ok(),
+        _ => serde_json::to_string_pretty(value).ok(),
+    };
+    let _ = writeln!(stdout(), "{}", text.unwrap_or_default().trim_end());
+}
+
+pub fn csv<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let mut writer = csv::Writer::from_writer(stdout());
+    let _ = writer.write_record(header);
+    for row in rows {
+        let _ = writer.write_record(row.iter().map(|cell| spreadsheet_text(cell)));
+    }
+}
+
+/// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+fn spreadsheet_text(cell: &str) -> String {
+    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']);
+    format!("{}{}", if is_formula { "'" } else { "" }, plain(cell, MAX_LINE_BYTES))
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        let widest = rows.iter().map(|row| row[column].chars().count()).max();
+        widest.unwrap_or_default().min(MAX_LINE_BYTES)
+    });
+    for row in rows {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, w)| format!("{cell:w$}")).collect();
+        say(cells.join("  "));
+    }
+}
+
+/// `1 pod`, `2 pods`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// `a, b, c and 4 more`, where `total` may count more than `names` holds.
+pub fn some_of(names: impl IntoIterator<Item = impl Display>, total: usize) -> String {
+    let shown: Vec<_> = names.into_iter().take(NAMES_SHOWN).map(|name| name.to_string()).collect();
+    match total.saturating_sub(shown.len()) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
