@@ -1,9 +1,11 @@
-//! An upgrade from the last release and a rollback, under load and in strict mode.
+//! An upgrade from the last release and a rollback, under load, in strict mode, and with a job held.
 
 use std::cell::Cell;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use kube::api::EvictParams;
 use lastcall_client::{NodeClearanceSpec, Verdict};
 use lastcall_tests::{Cluster, Named, RELEASE, Route, binary, chart, refusal, until};
 use serde_json::json;
@@ -17,7 +19,7 @@ async fn race_verdicts(cluster: &Cluster, safe: &Cell<usize>, done: &Cancellatio
         let mut spec = NodeClearanceSpec::new(node.name());
         spec.timeout_seconds = 10;
         let bind = async {
-            tokio::time::sleep(std::time::Duration::from_millis(rand::random_range(0..60))).await;
+            tokio::time::sleep(Duration::from_millis(rand::random_range(0..60))).await;
             cluster.bind(&pod, &node).await
         };
         let (outcome, _) = tokio::join!(cluster.clear_with(spec), bind);
@@ -31,6 +33,18 @@ async fn race_verdicts(cluster: &Cluster, safe: &Cell<usize>, done: &Cancellatio
     }
 }
 
+/// Tries to evict the job as a drain would, and gives the number of tries. Each must be held.
+async fn keep_evicting(cluster: &Cluster, job: &Pod, done: &CancellationToken) -> usize {
+    let mut tries = 0;
+    while !done.is_cancelled() {
+        let held = refusal(cluster.pods().evict(job.name(), &EvictParams::default()).await);
+        assert!(held.contains("to finish"), "{held}");
+        tries += 1;
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    tries
+}
+
 async fn versions(cluster: &Cluster) -> usize {
     cluster.lastcall(&["version", "-ojson"]).await.json()["servers"].as_array().unwrap().len()
 }
@@ -40,14 +54,17 @@ async fn old_and_new_replicas_guard_together_and_keep_what_is_stored() {
     let released =
         PathBuf::from(std::env::var("LASTCALL_TEST_RELEASED").expect("run `make test-upgrade`"));
     let image = json!({"repository": released.join("target/debug")});
-    let values = json!({"strict": true, "leaseDuration": "20s", "image": image});
+    let let_finish = json!({"enabled": true, "jobs": true});
+    let values =
+        json!({"strict": true, "leaseDuration": "20s", "image": image, "letFinish": let_finish});
     let cluster = Cluster::builder()
         .chart(released.join("deploy/helm/lastcall"))
         .values(values)
         .start()
         .await;
     let (empty, busy) = (cluster.add_node().await, cluster.add_node().await);
-    cluster.bind_new_pod(&busy).await;
+    let job = cluster.pod().of_job().owned_by("Job", "report").bind(&busy).await;
+    cluster.set_phase(&job, "Running").await;
     for (node, verdict) in [(&empty, Verdict::Safe), (&busy, Verdict::Abort)] {
         cluster.cordon(node).await;
         assert_eq!(cluster.clear(node).await.verdict, verdict);
@@ -64,7 +81,8 @@ async fn old_and_new_replicas_guard_together_and_keep_what_is_stored() {
         (cluster.stream_bindings().await, Cell::new(0), CancellationToken::new());
     let (chart, programs) = (chart(), binary("lastcall").with_file_name(""));
     let new_image = format!("--set=image.repository={}", programs.display());
-    let upgrade = ["upgrade", RELEASE, chart.to_str().unwrap(), "--reuse-values", &new_image];
+    let upgrade =
+        ["upgrade", RELEASE, chart.to_str().unwrap(), "--reset-then-reuse-values", &new_image];
     let changes = async {
         for command in [&upgrade[..], &["rollback", RELEASE]] {
             let (old, safe_before) = (cluster.replicas(), safe.get());
@@ -91,7 +109,16 @@ async fn old_and_new_replicas_guard_together_and_keep_what_is_stored() {
         }
         done.cancel();
     };
-    tokio::join!(changes, race_verdicts(&cluster, &safe, &done));
+    let ((), (), held) = tokio::join!(
+        changes,
+        race_verdicts(&cluster, &safe, &done),
+        keep_evicting(&cluster, &job, &done)
+    );
+    println!("the job's eviction was held {held} times");
+    cluster.set_phase(&job, "Succeeded").await;
+    let evicted =
+        || async { cluster.pods().evict(job.name(), &EvictParams::default()).await.is_ok() };
+    until("the finished job can be evicted", evicted).await;
 
     let tally = stream.stop().await;
     println!("{} Safe verdicts, and {tally:?}", safe.get());

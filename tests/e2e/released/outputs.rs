@@ -71,6 +71,8 @@ async fn every_command_keeps_its_exit_codes_and_json_fields() {
     refusal(late.clone().place(&closed, Route::NodeName).await);
     cluster.event(&late.build(), "BindingRejected").await;
     script.run("done", &format!("audit --namespace={}", cluster.namespace())).await;
+    script.run("done", &format!("why node/{}", closed.name())).await;
+    script.run("no such node", "why node/no-such-node").await;
     script.run("healthy", "doctor --wait=1m").await;
 
     assert_kept("outputs.txt", script.facts);

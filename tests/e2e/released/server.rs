@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use lastcall_tests::{Named, Response, get};
 use serde_json::json;
 
-use super::{assert_kept, cluster, shape};
+use super::{assert_kept, cluster, release_to_pin, shape};
 use crate::clearances::cordoned_node;
 use crate::reviews::{binding_review, review};
 
@@ -67,6 +67,9 @@ async fn every_released_metric_keeps_its_type_and_its_labels() {
         {
             let labels = labels.split_once('}').unwrap().0.split(',');
             let labels = labels.filter(|label| !label.starts_with("le="));
+            // The manual names no reason for an admission, so a release adds none.
+            let is_pinning = name == "lastcall_admissions_total" && release_to_pin().is_some();
+            let labels = labels.filter(|label| !(is_pinning && label.starts_with("reason=")));
             facts.extend(labels.map(|label| format!("{name} has {label}")));
         }
     }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::api::{DynamicObject, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
 use lastcall_api::MemberInfo;
 use lastcall_client::{NodeClearance, Reason, Verdict};
@@ -22,10 +22,18 @@ use crate::members::clear_briefly;
 
 const SECRET: &str = "lastcall-tls";
 
-/// The file of this name from each release.
+/// The file of this name from each release that has one.
 fn written(name: &str) -> Vec<Value> {
     let releases = fs::read_dir(fixture("stored")).unwrap().map(|entry| entry.unwrap().path());
-    releases.map(|at| serde_json::from_slice(&fs::read(at.join(name)).unwrap()).unwrap()).collect()
+    let files = releases.filter_map(|release| fs::read(release.join(name)).ok());
+    let written: Vec<_> = files.map(|file| serde_json::from_slice(&file).unwrap()).collect();
+    assert!(!written.is_empty(), "no release has {name}");
+    written
+}
+
+fn page_api(cluster: &Cluster) -> Api<DynamicObject> {
+    let kind = GroupVersionKind::gvk("lastcall.internal", "v1alpha1", "ScaleDownRecord");
+    Api::all_with(cluster.client(), &ApiResource::from_gvk(&kind))
 }
 
 /// Each clearance under a name that says what kind it is.
@@ -78,7 +86,7 @@ async fn restore(cluster: &Cluster, kind: &str, stored: &Value) -> Node {
             *uid = json!(node.uid());
         }
     }
-    let resource = kube::api::ApiResource::erase::<NodeClearance>(&());
+    let resource = ApiResource::erase::<NodeClearance>(&());
     let api = Api::<DynamicObject>::all_with(cluster.client(), &resource);
     let created = api.create(&PostParams::default(), &from_json(stored.clone())).await.unwrap();
     let status = Patch::Merge(json!({"status": stored["status"]}));
@@ -88,7 +96,7 @@ async fn restore(cluster: &Cluster, kind: &str, stored: &Value) -> Node {
 }
 
 #[tokio::test]
-async fn new_replicas_take_over_a_releases_clearances_and_certificate() {
+async fn new_replicas_take_over_a_releases_clearances_record_and_certificate() {
     // The ended clearances would otherwise be deleted for their age.
     let history = json!({"history": {"maxAge": "3650d"}});
     let cluster = Cluster::builder().values(history).cold().start().await;
@@ -97,6 +105,13 @@ async fn new_replicas_take_over_a_releases_clearances_and_certificate() {
     for (kind, stored) in clearances() {
         let node = restore(&cluster, &kind, &stored).await;
         restored.push((kind, from_json::<NodeClearance>(stored), node));
+    }
+    for record in written("record.json") {
+        for page in record["pages"].as_array().unwrap() {
+            let (pages, post) = (page_api(&cluster), PostParams::default());
+            let kept = pages.create(&post, &from_json(page.clone())).await.unwrap();
+            assert_contains(&kept.data["spec"], &page["spec"], "a page of the record");
+        }
     }
     // No private key is kept, so a new Secret is cut down to the released layout.
     let secrets = cluster.release_api::<Secret>();
@@ -111,6 +126,11 @@ async fn new_replicas_take_over_a_releases_clearances_and_certificate() {
     cluster.wait_until_protecting().await;
 
     assert_contains(&json!(secrets.get(SECRET).await.unwrap().data), &json!(secret.data), SECRET);
+    for record in written("record.json") {
+        let audit = ["audit", "-ojson", "--namespace", record["namespace"].as_str().unwrap()];
+        let audit = cluster.lastcall(&audit).await.json();
+        assert_contains(&audit["summary"], &record["summary"], &format!("{audit:#}"));
+    }
     for (kind, stored, node) in restored {
         let decided = || async { cluster.clearances_of(&node).await[0].verdict() };
         let verdict = eventually(&format!("{kind} has a verdict"), decided).await;
@@ -149,5 +169,24 @@ async fn a_releases_member_is_waited_for_until_it_falls_silent() {
         assert!(outcome.message.contains(lease.name()), "{}", outcome.message);
         cleared(&cluster, &node).await;
         assert_eq!(leases.get_opt(lease.name()).await.unwrap(), None);
+    }
+}
+
+#[tokio::test]
+async fn remove_carries_on_from_what_a_releases_run_left_on_a_node() {
+    let cluster = Cluster::shared().await;
+    for claims in written("claims.json") {
+        for (stage, result) in [
+            ("Claimed", "Removed"),
+            ("Started", "Unfinished"),
+            ("Removed", "AlreadyRemoved"),
+            ("Failed", "Unfinished"),
+        ] {
+            let node = cluster.node().with(claims[stage].clone()).create().await;
+
+            let report = cluster.lastcall(&["remove", "-ojson", node.name(), "--", "true"]).await;
+
+            assert_eq!(report.json()["nodes"][0]["result"], result, "{stage}: {report:?}");
+        }
     }
 }

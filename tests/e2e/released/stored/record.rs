@@ -5,19 +5,25 @@ use std::fs;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Secret};
-use kube::Api;
-use kube::api::{ApiResource, DynamicObject, ListParams, PostParams};
+use kube::api::{ApiResource, DynamicObject, EvictParams, ListParams, PostParams};
+use kube::{Api, ResourceExt};
 use lastcall_client::{NodeClearance, NodeClearanceSpec};
 use lastcall_tests::{
-    CLUSTER_AUTOSCALER_TAINT, Cluster, KARPENTER_TAINT, Named, Route, eventually, run, unique,
+    CLUSTER_AUTOSCALER_TAINT, Cluster, KARPENTER_TAINT, Named, Route, eventually, refusal, run,
+    unique,
 };
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::{SECRET, layout};
+use super::{SECRET, layout, page_api};
 use crate::clearances::{cleared, cordoned_node};
 use crate::members::clear_briefly;
 use crate::released::{PIN, builder, fixture, program, release_to_pin};
+
+const CLAIM: &str = "lastcall.internal/removal";
+/// Those that count what happened. The others depend on what a release takes to be saved.
+const TOTALS: [&str; 5] = ["podsLost", "podsEvicted", "podsSteered", "jobsHeld", "jobsFinished"];
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
 /// Without what the API server added.
 fn as_written(mut object: Value) -> Value {
@@ -90,7 +96,7 @@ impl Recorder {
         ] {
             let node = cluster.node().labelled("mode", mode).create().await;
             if has_pod {
-                cluster.bind_new_pod(&node).await;
+                cluster.pod().annotated(SAFE_TO_EVICT, "false").bind(&node).await;
             }
             let refused = cluster.try_taint(&node, key).await.is_err();
             assert_eq!(refused, has_pod && mode == "enforce", "{kind}");
@@ -112,14 +118,77 @@ impl Recorder {
     }
 }
 
+/// Has the replicas record what can happen to a pod. Gives their pages, and `audit`'s totals.
+async fn pages(cluster: &Cluster) -> Value {
+    let cluster = &cluster.another_tenant().await;
+    let (drained, closed) = (cluster.add_node().await, cluster.add_node().await);
+    let job = cluster.pod().of_job().owned_by("Job", "report").bind(&drained).await;
+    cluster.set_phase(&job, "Running").await;
+    let web = cluster.pod().owned_by("ReplicaSet", "web").bind(&drained).await;
+    cluster.bind_new_pod(&drained).await;
+    cluster.cordon(&drained).await;
+    refusal(cluster.pods().evict(job.name(), &EvictParams::default()).await);
+    cluster.pods().evict(web.name(), &EvictParams::default()).await.unwrap();
+    cluster.delete_pod(&web).await;
+    cluster.set_phase(&job, "Succeeded").await;
+    cluster.taint(&closed, CLUSTER_AUTOSCALER_TAINT).await;
+    refusal(cluster.pod().place(&closed, Route::Binding).await);
+    cluster.pod().tolerating_everything().create().await;
+
+    let audit = ["audit", "-ojson", "--namespace", cluster.namespace()];
+    let counted = async |total: &str| {
+        let summary = || async { cluster.lastcall(&audit).await.json()["summary"].take() };
+        eventually(total, || async { Some(summary().await).filter(|all| all[total] == 1) }).await
+    };
+    counted("jobsFinished").await;
+    cluster.delete_node(&drained).await;
+    let mut summary = counted("podsLost").await;
+    summary.as_object_mut().unwrap().retain(|total, _| TOTALS.contains(&total.as_str()));
+    let pages = eventually("the loss is on a page, and not only in an event", || async {
+        let pages = page_api(cluster).list(&ListParams::default()).await.unwrap();
+        let pages: Value = pages.into_iter().map(|page| as_written(json!(page))).collect();
+        Some(pages).filter(|pages| pages.to_string().contains("PodLost"))
+    });
+    let pages = pages.await;
+    json!({"namespace": cluster.namespace(), "summary": summary, "pages": pages})
+}
+
+/// What `remove` leaves on a node at each stage, under the stage's name.
+async fn claims(cluster: &Cluster) -> Value {
+    let mut claims = json!({});
+    for (stage, command) in
+        [("Claimed", "true"), ("Started", "sleep 5"), ("Removed", "true"), ("Failed", "false")]
+    {
+        let node = cluster.add_node().await;
+        if stage == "Claimed" {
+            let job = cluster.pod().owned_by("Job", "report").annotated(SAFE_TO_EVICT, "false");
+            cluster.set_phase(&job.bind(&node).await, "Running").await;
+        }
+        let mut remove = cluster.lastcall_command();
+        remove.args(["remove", node.name(), "--drain", "--"]).args(command.split(' '));
+        let _run = remove.spawn().unwrap();
+        claims[stage] = eventually(stage, || async {
+            let node = cluster.current_node(&node).await;
+            let claim = node.annotations().get(CLAIM).filter(|claim| claim.contains(stage))?;
+            let spec = node.spec.as_ref()?;
+            let spec = json!({"unschedulable": spec.unschedulable, "taints": spec.taints});
+            Some(json!({"metadata": {"annotations": {CLAIM: claim}}, "spec": spec}))
+        })
+        .await;
+    }
+    claims
+}
+
 #[tokio::test]
 #[ignore = "`make pin` runs it"]
 async fn a_release_writes_its_fixtures() {
     assert!(release_to_pin().is_some(), "set {PIN}");
-    let cluster = builder().api_links().values(json!({"enforceOn": "mode!=audit"})).start().await;
+    let values = json!({"enforceOn": "mode!=audit", "letFinish": {"enabled": true, "jobs": true}});
+    let cluster = builder().api_links().values(values).start().await;
     let mut recorder = Recorder { cluster: cluster.clone(), clearances: BTreeMap::new() };
     Box::pin(recorder.callers()).await;
     recorder.taint_gate().await;
+    let (pages, claims) = (Box::pin(pages(&cluster)).await, Box::pin(claims(&cluster)).await);
     recorder.with_a_silent_member().await;
     let leases = cluster.release_api::<Lease>().list(&ListParams::default()).await.unwrap();
     let secret = cluster.release_api::<Secret>().get(SECRET).await.unwrap();
@@ -131,6 +200,8 @@ async fn a_release_writes_its_fixtures() {
         ("clearances.json", json!(recorder.clearances)),
         ("lease.json", as_written(json!(leases.items[0]))),
         ("secret.json", layout(&secret)),
+        ("record.json", pages),
+        ("claims.json", claims),
     ] {
         fs::write(directory.join(name), format!("{contents:#}\n")).unwrap();
     }
