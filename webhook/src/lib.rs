@@ -3,7 +3,6 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing))]
 
-mod audit;
 mod clearance;
 mod cluster;
 mod gates;
@@ -11,6 +10,7 @@ mod health;
 mod hooks;
 #[doc(hidden)]
 pub mod http;
+mod recorder;
 mod reports;
 mod startup;
 mod supervisor;

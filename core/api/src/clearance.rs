@@ -83,6 +83,13 @@ impl NodeClearanceSpec {
         }
     }
 
+    /// False for the cordon gate's and the deletion gate's, which only make a write wait.
+    #[doc(hidden)]
+    pub fn decides_a_scale_down(&self) -> bool {
+        let follow_up = self.taint_gate.as_ref().and_then(|gate| gate.follow_up);
+        !matches!(follow_up, Some(FollowUp::PodList | FollowUp::Termination))
+    }
+
     #[doc(hidden)]
     pub fn check_durations(&self) -> Result<(), String> {
         let ranges = [
@@ -170,13 +177,17 @@ pub struct TaintGate {
     pub asked_at_second: Option<i64>,
 }
 
-/// What guards a node once its taint is stored.
+/// What guards a node once the write that a gate is holding is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FollowUp {
     /// The autoscaler looks at the node again.
     SecondLook,
     /// lastcall's deletion gate can hold the autoscaler's next call.
     DeletionGate,
+    /// The write is a cordon, and a drain lists the node's pods next.
+    PodList,
+    /// Nothing does: the write is the last before the machine is terminated.
+    Termination,
     /// From a later release. It counts as none.
     #[serde(other)]
     Other,

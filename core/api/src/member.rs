@@ -1,7 +1,7 @@
 //! A member's Lease.
 
 use k8s_openapi::api::coordination::v1::Lease;
-use lastcall_rules::{TaintKeys, WorkloadRule};
+use lastcall_rules::Config;
 use serde::{Deserialize, Serialize};
 
 /// Every member's Lease has this label, with the value `true`.
@@ -14,12 +14,8 @@ pub const MEMBER_ANNOTATION: &str = "lastcall.internal/member-info";
 #[serde(rename_all = "camelCase", default)]
 pub struct MemberInfo {
     pub version: String,
-    pub lease_duration_millis: u64,
-    pub commit_bound_millis: u64,
-    pub max_taint_age_millis: u64,
-    pub workload: WorkloadRule,
-    pub taints: TaintKeys,
-    pub audit: bool,
+    #[serde(flatten)]
+    pub config: Config,
     pub canary_namespace: String,
     pub warm: bool,
     pub leaving: bool,
@@ -37,7 +33,14 @@ pub struct MemberInfo {
     pub unplaced_pods: Vec<UnplacedPod>,
     /// Up to 20 jobs that its gates are waiting for.
     pub held_jobs: Vec<HeldJob>,
-    pub gates: Gates,
+    /// How many jobs those are in all.
+    pub held_job_count: usize,
+    /// Up to 20 nodes that Karpenter terminated without the deletion gate being asked.
+    pub unseen_terminations: Vec<String>,
+    /// Up to 20 nodes that are parked because their stamp cannot be read.
+    pub unreadable_nodes: Vec<String>,
+    /// Why it cannot stamp or label nodes, if it cannot.
+    pub marking_error: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,19 +60,6 @@ pub struct UnplacedPod {
     pub denied_node: String,
     /// Since its first denial.
     pub seconds: u64,
-}
-
-/// How a member's gates are set. All are off for a release that has none of them.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-#[expect(clippy::struct_excessive_bools, reason = "independent switches")]
-pub struct Gates {
-    pub autoscaler_looks_again: bool,
-    pub deletion: bool,
-    pub steering: bool,
-    pub let_finish: bool,
-    pub let_finish_jobs: bool,
-    pub let_finish_limit_seconds: u64,
 }
 
 impl MemberInfo {

@@ -1,98 +1,87 @@
-//! When the deletion of a Karpenter `NodeClaim` has to wait.
+//! What stands between a node that is being drained and the termination of its machine.
 
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
-use crate::patience::waits_until;
-use crate::taint_gate::{KARPENTER_TAINT, KARPENTER_WINDOW, Remover, is_karpenters};
-use crate::verdict::{GateQuestion, PodList, Question, Tally};
-use crate::{Member, Moment, Node, Now, Pod, Taint, WorkloadRule};
+use crate::config::Namespace;
+use crate::outlook::{Around, Neighbours, Wait, WaitRule, is_left_behind};
+use crate::{Config, Departure, Outlook, Pod, later, outlook};
 
-/// A taint that the taint gate left unchecked was held there, and maybe queued, before it was seen.
-const TAINT_DELAY: Duration = Duration::from_secs(5);
+/// Past the limit, a terminating pod gets this long beyond its grace period.
+const TIME_TO_STOP: Duration = Duration::from_secs(5);
 
-/// A node whose deletion may be held.
-#[derive(Clone, Debug)]
-pub struct Candidate {
-    pub taint: Taint,
-    /// When this member first saw the taint.
-    pub since: Moment,
-    pub tainted_at: Timestamp,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// No workload is there. It remains to be shown that none is on its way.
+    Empty,
+    /// Jobs that the drain would leave behind are running, until then at the latest.
+    JobsRunning(Timestamp),
+    /// Workload is still being evicted, or waited for by the drain.
+    Draining,
+    /// Workload is there, and the time for it has run out.
+    Overdue,
+    Interrupted,
 }
 
-impl Member {
-    /// `None` for a node that is never held. A taint that is past its maximum age closes nothing,
-    /// so it holds nothing either.
-    pub fn deletion_candidate(&self, name: &str, node: &Node, now: Now) -> Option<Candidate> {
-        if !node.ready
-            || node.deleting
-            || node.ungated
-            || node.is_going_anyway(&self.settings.taints)
-        {
-            return None;
-        }
-        let taint = self.nodes.closing_taint(name, node, now.moment)?;
-        let since = self.nodes.since(name, node, taint, now.moment);
-        let tainted_at = now.wall.checked_sub(now.moment.saturating_sub(since)).ok()?;
-        Some(Candidate { taint: taint.clone(), since, tainted_at })
-    }
+#[derive(Debug)]
+pub struct Survey<'a> {
+    pub state: State,
+    /// The jobs that only this gate waits for.
+    pub jobs: Vec<(&'a Pod, Wait)>,
+    /// The pods that the drain leaves behind, and whose turn has come.
+    pub evict: Vec<&'a Pod>,
 }
 
-/// The pods that keep a node from going, taken in one at a time.
-#[derive(Clone, Debug, Default)]
-pub struct Leftovers {
-    /// Karpenter's drain would neither evict these nor wait for them.
-    pub jobs: PodList,
-    /// When the last of those is no longer waited for.
-    pub until: Option<Timestamp>,
-    tally: Tally,
-}
-
-impl Leftovers {
-    pub fn count(
-        &mut self,
-        candidate: &Candidate,
-        pod: &Pod,
-        rule: WorkloadRule,
-        limit: Duration,
-        now: Timestamp,
-    ) {
-        candidate.question().count(&mut self.tally, pod, rule, now);
-        let Taint { key, value, .. } = &candidate.taint;
-        let (key, value) =
-            if is_karpenters(key) { (&**key, &**value) } else { (KARPENTER_TAINT, "") };
-        if rule.is_workload(pod, now)
-            && pod.tolerates(key, Some(value), "NoSchedule")
-            && let Some(until) = waits_until(
-                pod,
-                pod.runs_to_completion() || pod.must_not_be_disrupted(),
-                limit,
-                now,
-            )
-        {
-            self.jobs.push(pod.id());
-            self.until = self.until.max(Some(until));
-        }
-    }
-
-    /// The pods for which the taint gate would have refused the taint, had it had time.
-    pub fn missed(&self) -> PodList {
-        self.tally.bound(Remover::AsksToDelete)
-    }
-}
-
-impl Candidate {
-    fn question(&self) -> Question {
-        let gate = GateQuestion {
-            taint_key: String::new(),
-            taint_value: String::new(),
-            remover: Remover::AsksToDelete,
-            node_resource_version: String::new(),
-            asked_at: self.tainted_at,
-            window: SignedDuration::try_from(KARPENTER_WINDOW + TAINT_DELAY).unwrap_or_default(),
-            commit_bound: Duration::ZERO,
+/// `was_refused` says whether the last try to evict a pod failed, as under a disruption budget.
+pub fn survey<'a>(
+    config: &Config,
+    departure: &Departure,
+    pods: &[(&'a Pod, Namespace)],
+    was_refused: impl Fn(&Pod) -> bool,
+    now: Timestamp,
+) -> Survey<'a> {
+    let neighbours = Neighbours::of(config, departure, pods.iter().copied(), now);
+    let is_overdue = now >= departure.limit_ends(config);
+    let goes_last = |pod: &Pod| {
+        pod.is_helper() || departure.taint().is_some_and(|taint| pod.names_taint(&taint.key))
+    };
+    let (mut jobs, mut first, mut last) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut is_held, mut others_are_first) = (false, false);
+    for &(pod, namespace) in pods.iter().filter(|(pod, _)| config.workload.is_workload(pod, now)) {
+        let around = Around { arrival: None, namespace, neighbours };
+        let holds = match outlook(config, departure, pod, around, now) {
+            Outlook::WaitedFor(wait) => {
+                let is_ours = wait.rule != WaitRule::Dependency && is_left_behind(departure, pod);
+                jobs.extend(is_ours.then_some((pod, wait)));
+                true
+            }
+            Outlook::Evicted(eviction) if eviction.by_lastcall => {
+                if goes_last(pod) { &mut last } else { &mut first }.push(pod);
+                !is_overdue
+            }
+            Outlook::Terminating if is_overdue => {
+                pod.metadata.deletion_timestamp.is_some_and(|end| now < later(end, TIME_TO_STOP))
+            }
+            // Past the limit, a pod that the drain waits for is the remover's own affair.
+            _ => !is_overdue,
         };
-        Question { node_uid: None, gate: Some(gate) }
+        is_held |= holds;
+        let is_given_up = !holds && (was_refused(pod) || pod.is_terminating());
+        others_are_first |= !goes_last(pod) && !is_given_up;
     }
+    if departure.interrupted || !others_are_first {
+        first.append(&mut last);
+    }
+    // Even past the limit, each pod whose turn it is gets one try.
+    is_held |= first.iter().any(|pod| !was_refused(pod));
+    let state = match jobs.iter().map(|(_, wait)| wait.until).max() {
+        _ if departure.interrupted => State::Interrupted,
+        _ if departure.deadline.is_some_and(|deadline| now >= deadline) => State::Overdue,
+        Some(until) => State::JobsRunning(until),
+        None if !neighbours.any_workload => State::Empty,
+        None if is_held => State::Draining,
+        None => State::Overdue,
+    };
+    Survey { state, jobs, evict: first }
 }

@@ -74,6 +74,7 @@ pub struct Surroundings<'a> {
     /// Since the member first saw the clearance. The caller asked earlier, so no TTL ends early.
     pub age: Duration,
     pub now: Moment,
+    pub wall: Timestamp,
     /// A workload pod that was read on the node after a caller's `Safe`.
     pub landed: Option<&'a PodId>,
 }
@@ -111,7 +112,7 @@ pub enum Action {
 
 #[derive(Clone, Debug)]
 pub enum Event {
-    /// The work begins, a wait is over, or an action was given up as [`Life::patience`] says.
+    /// The work begins, a wait is over, or an action was given up as [`Life::time_left`] says.
     Woke,
     Settled(InFlight),
     Leases(Vec<String>),
@@ -198,7 +199,7 @@ impl Life {
 
     /// How long the action under way may take. Such an action is also given up when someone else
     /// decides the clearance. `None` means that it must be seen through.
-    pub fn patience(&self, age: Duration) -> Option<Duration> {
+    pub fn time_left(&self, age: Duration) -> Option<Duration> {
         let writes = matches!(self.phase, Phase::Writing(_) | Phase::Recovering(_));
         (self.latest.stage == Stage::Pending && !writes)
             .then(|| self.deadline().saturating_sub(age))
@@ -436,7 +437,7 @@ impl Life {
     fn end_if_due(&mut self, around: &Surroundings<'_>) -> Next {
         // A gate's clearance stands for its taint, so it must not keep the node closed for longer.
         let outlasts_taint = self.terms.question.gate.is_some()
-            && around.member.nodes.is_stuck(&self.terms.node, around.now);
+            && around.member.nodes.stuck_taint(&self.terms.node, around.wall).is_some();
         if let Some(pod) = around.landed {
             (Phase::Writing(None), Action::WriteEnd(Some(pod.clone())))
         } else if around.age >= self.terms.ttl || outlasts_taint {

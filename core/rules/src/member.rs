@@ -3,30 +3,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
+use jiff::Timestamp;
+
+use crate::departure::Way;
 use crate::ledger::{Entry, Ledger};
 use crate::verdict::{Ack, InFlight, Quorum, Shortfall, latest_acks};
-use crate::{Checks, Moment, Nodes, Taint, TaintKeys, Warmth, WorkloadRule};
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Settings {
-    pub workload: WorkloadRule,
-    pub taints: TaintKeys,
-    pub commit_bound: Duration,
-    pub lease_duration: Duration,
-    pub max_taint_age: Duration,
-    pub ledger_capacity: usize,
-    /// Whether a node with no labels, such as one that does not exist, is outside audit mode.
-    pub enforces_unlabelled: bool,
-}
+use crate::{Checks, Config, Moment, Nodes, Taint, Warmth};
 
 /// A standing clearance that closes a node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Closure {
     pub clearance: String,
-    /// False for the taint gate's, under which companions may still land.
-    pub full: bool,
+    /// The taint or cordon that a gate is holding, whose rules then apply. With `None`, no workload
+    /// lands at all.
+    pub ahead_of: Option<Way>,
 }
 
 /// Who acknowledges, as of when its ledger was read.
@@ -56,7 +47,7 @@ pub struct Member {
     pub ledger: Ledger,
     pub warmth: Warmth,
     pub checks: Checks,
-    pub(crate) settings: Arc<Settings>,
+    pub(crate) config: Arc<Config>,
     /// By node name, then by clearance UID.
     closures: BTreeMap<String, BTreeMap<String, Closure>>,
     /// The node and the name of each clearance that cannot be read and may stand, by its UID.
@@ -67,13 +58,13 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(settings: Arc<Settings>) -> Self {
+    pub fn new(config: Arc<Config>) -> Self {
         Self {
-            nodes: Nodes::new(settings.max_taint_age),
-            ledger: Ledger::new(settings.ledger_capacity, settings.commit_bound),
-            warmth: Warmth::new(settings.commit_bound),
+            nodes: Nodes::new(Arc::clone(&config)),
+            ledger: Ledger::new(config.ledger_capacity, config.commit_bound),
+            warmth: Warmth::new(config.commit_bound),
             checks: Checks::default(),
-            settings,
+            config,
             closures: BTreeMap::new(),
             unreadable: BTreeMap::new(),
             lease: None,
@@ -119,7 +110,7 @@ impl Member {
 
     /// Whether peers are sure to wait for this member's ledger for another commit bound.
     pub fn may_allow(&self, now: Moment) -> bool {
-        let holds = |lease: &Lease| now < lease.renewal_began + self.settings.lease_duration;
+        let holds = |lease: &Lease| now < lease.renewal_began + self.config.lease_duration;
         !self.stopped
             && self.nodes_loaded
             && self.lease.as_ref().is_some_and(|lease| lease.loaded && holds(lease))
@@ -145,21 +136,23 @@ impl Member {
 
     /// The strictest clearance that closes the node.
     pub fn closure(&self, node: &str) -> Option<&Closure> {
-        self.closures.get(node)?.values().max_by_key(|closure| closure.full)
+        self.closures.get(node)?.values().max_by_key(|closure| {
+            (closure.ahead_of.is_none(), closure.ahead_of != Some(Way::Cordon))
+        })
     }
 
     /// The nodes that a taint no longer closes, and that no clearance closes either.
-    pub fn stuck(&self, now: Moment) -> impl Iterator<Item = (&str, &Taint)> {
-        self.nodes.stuck(now).filter(|(name, _)| self.closure(name).is_none())
+    pub fn stuck(&self, now: Timestamp) -> impl Iterator<Item = (&str, &Taint)> {
+        let stuck = move |(name, _)| Some((name, self.nodes.stuck_taint(name, now)?));
+        let tainted = self.nodes.iter().filter(|(_, node)| !node.taints.is_empty());
+        tainted.filter_map(stuck).filter(|(name, _)| self.closure(name).is_none())
     }
 
-    pub fn closed_node_count(&self, now: Moment) -> usize {
-        let only_tainted = self.nodes.iter().filter(|(name, node)| {
-            self.nodes.closing_taint(name, node, now).is_some()
-                && node.enforced
-                && !self.closures.contains_key(*name)
+    pub fn closed_node_count(&self, now: Timestamp) -> usize {
+        let others = self.nodes.departing(now).filter(|it| {
+            it.node.enforced && it.departure.closes(&self.config) && self.closure(it.name).is_none()
         });
-        only_tainted.count() + self.closures.len()
+        others.count() + self.closures.len()
     }
 
     /// Whether it knows of a placement that may have gone by unseen and may still be stored.
@@ -178,7 +171,7 @@ impl Member {
         Ack {
             member: signer.name,
             partial: signer.partial || self.may_have_missed(now),
-            rule: self.settings.workload.fingerprint(),
+            rule: self.config.workload.fingerprint(),
             warm: self.warmth.is_warm(now),
             in_flight: in_flight.pods,
             in_flight_resists_drain: in_flight.resists_drain,
@@ -193,7 +186,7 @@ impl Member {
         leases: &[String],
         now: Moment,
     ) -> Result<Quorum, Shortfall> {
-        let fingerprint = self.settings.workload.fingerprint();
+        let fingerprint = self.config.workload.fingerprint();
         if acks.iter().any(|ack| ack.rule != fingerprint) {
             return Err(Shortfall::RulesDiffer);
         }

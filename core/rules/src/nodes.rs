@@ -1,77 +1,66 @@
-//! What a member knows about nodes, and for how long it has seen each closing taint.
+//! What a member knows about nodes, and since when each has been going.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{Hash, Hasher};
-use std::time::Duration;
+use std::sync::Arc;
 
-use crate::{Moment, Taint, TaintKeys, TaintKind};
+use jiff::Timestamp;
 
-/// The few facts about a node that decisions rest on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[expect(clippy::struct_excessive_bools, reason = "independent facts, not a state machine")]
-pub struct Node {
-    pub uid: Box<str>,
-    pub resource_version: Box<str>,
-    pub provider_id: Box<str>,
-    /// Only the closing ones.
-    pub taints: Box<[Taint]>,
-    /// The value that steering gave it.
-    pub closed_label: Option<Box<str>>,
-    pub cordoned: bool,
-    pub ready: bool,
-    pub deleting: bool,
-    /// Annotated to keep the gates from holding its removal.
-    pub ungated: bool,
-    /// False in audit mode, and outside `enforceOn`.
-    pub enforced: bool,
-}
+use crate::stamp::{Sighting, Stamp};
+use crate::{Config, Departure, Node, Taint};
 
-impl Node {
-    /// It has an involuntary taint, so no gate stands in its way.
-    pub fn is_going_anyway(&self, keys: &TaintKeys) -> bool {
-        self.taints.iter().any(|taint| keys.kind_of(taint) == Some(TaintKind::Involuntary))
-    }
-
-    /// Neither tainted nor cordoned, so the scheduler has no reason to avoid it.
-    pub fn looks_open(&self) -> bool {
-        self.taints.is_empty() && !self.cordoned
-    }
-}
+const UNSEEN_NAMED: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct KnownNode {
-    pub node: Node,
-    /// When each of `node.taints` was first seen.
-    tainted_since: Box<[Moment]>,
-    /// Until then its taints close it whatever their age, as it waits for a job.
-    kept_closed: Moment,
+struct KnownNode {
+    node: Node,
+    /// `None` in place of the default, which nearly every node has.
+    sighting: Option<Box<Sighting>>,
     listed: bool,
 }
 
-impl KnownNode {
-    fn since(&self, taint: &Taint) -> Option<Moment> {
-        let position = self.node.taints.iter().position(|known| known == taint)?;
-        self.tainted_since.get(position).copied()
-    }
+/// A node that is gone, as it was last seen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Removed {
+    pub node: Node,
+    pub departure: Option<Departure>,
+}
+
+/// A node that is going.
+pub struct Departing<'a> {
+    pub name: &'a str,
+    pub node: &'a Node,
+    pub departure: Departure,
+    pub stamp: Option<&'a Stamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Nodes {
     /// Every placement looks here, and a tree of long, similar names is slow to search.
     by_name: HashMap<Box<str>, KnownNode>,
-    max_taint_age: Duration,
+    in_service: usize,
+    /// The last nodes that went without the deletion gate being asked, since one went by it.
+    unseen_terminations: VecDeque<String>,
+    config: Arc<Config>,
 }
 
 /// For the model check, which tells states apart by their hash.
 impl Hash for Nodes {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.by_name.iter().collect::<BTreeMap<_, _>>(), self.max_taint_age).hash(state);
+        self.by_name.iter().collect::<BTreeMap<_, _>>().hash(state);
+    }
+}
+
+impl KnownNode {
+    fn stamp(&self) -> Option<&Stamp> {
+        self.sighting.as_ref()?.stamp.as_ref()
     }
 }
 
 impl Nodes {
-    pub fn new(max_taint_age: Duration) -> Self {
-        Self { by_name: HashMap::new(), max_taint_age }
+    pub fn new(config: Arc<Config>) -> Self {
+        let (by_name, unseen_terminations) = Default::default();
+        Self { by_name, in_service: 0, unseen_terminations, config }
     }
 
     pub fn get(&self, name: &str) -> Option<&Node> {
@@ -84,20 +73,37 @@ impl Nodes {
     }
 
     /// Stores the node. Returns the one that had this name before, if that was another node.
-    pub fn apply(&mut self, name: &str, node: Node, now: Moment) -> Option<Node> {
-        let tainted_since = node.taints.iter().map(|t| self.since(name, &node, t, now)).collect();
-        let kept_closed = self.kept_closed(name, &node);
-        let known = KnownNode { node, tainted_since, kept_closed, listed: true };
-        let Some(slot) = self.by_name.get_mut(name) else {
-            self.by_name.insert(name.into(), known);
-            return None;
-        };
-        let previous = std::mem::replace(slot, known).node;
-        (previous.uid != slot.node.uid).then_some(previous)
+    pub fn apply(&mut self, name: &str, node: Node, now: Timestamp) -> Option<Removed> {
+        let sighting = Some(self.sight(name, &node, now)).filter(|it| *it != Sighting::default());
+        let replaced = self.get(name).is_some_and(|known| known.uid != node.uid);
+        let replaced = replaced.then(|| self.take(name, now)).flatten();
+        self.in_service += usize::from(node.is_in_service());
+        let known = KnownNode { node, sighting: sighting.map(Box::new), listed: true };
+        if let Some(earlier) = self.by_name.insert(name.into(), known) {
+            self.in_service -= usize::from(earlier.node.is_in_service());
+        }
+        replaced
     }
 
-    pub fn remove(&mut self, name: &str) -> Option<Node> {
-        self.by_name.remove(name).map(|known| known.node)
+    /// For a deletion that the watch has shown, so that the node's last state is known.
+    pub fn remove(&mut self, name: &str, now: Timestamp) -> Option<Removed> {
+        let was_gated = self.stamp(name).is_some_and(|stamp| stamp.gated);
+        let removed = self.take(name, now)?;
+        let is_due = |it: &Departure| it.is_gated_at_termination(&self.config) && !it.interrupted;
+        if was_gated {
+            self.unseen_terminations.clear();
+        } else if removed.node.deleting
+            && removed.node.ready
+            && removed.departure.as_ref().is_some_and(is_due)
+        {
+            self.unseen_terminations.push_front(name.to_owned());
+            self.unseen_terminations.truncate(UNSEEN_NAMED);
+        }
+        Some(removed)
+    }
+
+    pub fn unseen_terminations(&self) -> &VecDeque<String> {
+        &self.unseen_terminations
     }
 
     /// A relist updates the nodes in place, so that they are never held twice.
@@ -106,55 +112,100 @@ impl Nodes {
     }
 
     /// Drops and returns the nodes that the relist did not contain.
-    pub fn end_relist(&mut self) -> Vec<(Box<str>, Node)> {
-        let gone = self.by_name.extract_if(|_, known| !known.listed);
-        gone.map(|(name, known)| (name, known.node)).collect()
+    pub fn end_relist(&mut self, now: Timestamp) -> Vec<(Box<str>, Removed)> {
+        let gone = self.by_name.iter().filter(|(_, known)| !known.listed);
+        let gone: Vec<Box<str>> = gone.map(|(name, _)| name.clone()).collect();
+        gone.into_iter().filter_map(|name| Some((name.clone(), self.take(&name, now)?))).collect()
     }
 
-    /// The taint that closes `node`, which may be a newer reading than the stored one. The maximum
-    /// age is for forgotten taints, so it does not apply to a node that is being deleted.
-    pub fn closing_taint<'a>(&self, name: &str, node: &'a Node, now: Moment) -> Option<&'a Taint> {
-        let age = |taint: &Taint| now.saturating_sub(self.since(name, node, taint, now));
-        node.taints.iter().find(|taint| {
-            age(taint) <= self.max_taint_age || node.deleting || now < self.kept_closed(name, node)
+    /// The departure of the node as the watch has it.
+    pub fn departure(&self, name: &str, now: Timestamp) -> Option<Departure> {
+        self.departure_of(self.by_name.get(name)?, now)
+    }
+
+    /// The departure of `node`, which may be a newer reading than the stored one.
+    pub fn departure_as_read(&self, name: &str, node: &Node, now: Timestamp) -> Option<Departure> {
+        let stamp = self.sight(name, node, now).stamp;
+        Departure::stamped(&self.config, node, stamp.as_ref(), self.has_others(name), now)
+    }
+
+    pub fn departing(&self, now: Timestamp) -> impl Iterator<Item = Departing<'_>> {
+        self.by_name.iter().filter_map(move |(name, known)| {
+            let departure = self.departure_of(known, now)?;
+            Some(Departing { name, node: &known.node, departure, stamp: known.stamp() })
         })
     }
 
-    /// The nodes that are closed now and whose taints will be too old by then.
-    pub fn reopening_within(&self, lead: Duration, now: Moment) -> Vec<String> {
-        let reopens = |(name, node): &(&str, &Node)| {
-            self.closing_taint(name, node, now).is_some()
-                && self.closing_taint(name, node, now + lead).is_none()
-        };
-        self.iter().filter(reopens).map(|(name, _)| name.to_owned()).collect()
+    pub fn stamp(&self, name: &str) -> Option<&Stamp> {
+        self.by_name.get(name)?.stamp()
     }
 
-    pub fn keep_closed(&mut self, name: &str, until: Moment) {
+    pub fn with_unreadable_stamps(&self, now: Timestamp) -> impl Iterator<Item = &str> {
+        self.iter().filter(move |(_, node)| node.stamp.is_unreadable(now)).map(|(name, _)| name)
+    }
+
+    /// Whether any other node is in service.
+    pub fn has_others(&self, name: &str) -> bool {
+        self.in_service > usize::from(self.get(name).is_some_and(Node::is_in_service))
+    }
+
+    /// The node's removal goes on: an eviction was seen there, or a job is waited for.
+    pub fn renew(&mut self, name: &str, now: Timestamp) {
+        let max_age = self.config.max_taint_age;
+        self.note(name, |node, sighting| {
+            if !node.looks_open() {
+                sighting.stamp = Some(Stamp::renewed(sighting.stamp.take(), node, max_age, now));
+            }
+        });
+    }
+
+    /// Its machine is being taken away, though the node may not show that it is going yet.
+    pub fn interrupt(&mut self, name: &str, now: Timestamp) {
+        self.note(name, |_, sighting| sighting.interrupt(now));
+    }
+
+    /// The deletion gate was asked about it.
+    pub fn gate(&mut self, name: &str) {
+        self.note(name, |_, sighting| sighting.stamp.iter_mut().for_each(|it| it.gated = true));
+    }
+
+    /// Changes the stamp of a node that the deletion gate is holding. Karpenter has backed off for
+    /// up to 10 s by then, and any write to the node makes it ask again at once.
+    pub fn wake_remover(&mut self, name: &str, now: Timestamp) {
+        self.note(name, |_, sighting| {
+            let gated = sighting.stamp.iter_mut().filter(|stamp| stamp.gated);
+            gated.for_each(|stamp| stamp.renewed = now.max(stamp.renewed));
+        });
+    }
+
+    /// The taint that no longer closes the node, because it is past its maximum age.
+    pub fn stuck_taint(&self, name: &str, now: Timestamp) -> Option<&Taint> {
+        let known = self.by_name.get(name)?;
+        let taint = known.node.taints.first()?;
+        (!known.stamp()?.is_current(self.config.max_taint_age, now)).then_some(taint)
+    }
+
+    fn note(&mut self, name: &str, change: impl FnOnce(&Node, &mut Sighting)) {
         if let Some(known) = self.by_name.get_mut(name) {
-            known.kept_closed = until;
+            change(&known.node, known.sighting.get_or_insert_default());
         }
     }
 
-    pub fn is_stuck(&self, name: &str, now: Moment) -> bool {
-        self.get(name).is_some_and(|node| {
-            !node.taints.is_empty() && self.closing_taint(name, node, now).is_none()
-        })
+    fn departure_of(&self, known: &KnownNode, now: Timestamp) -> Option<Departure> {
+        Departure::stamped(&self.config, &known.node, known.stamp(), self.in_service > 0, now)
     }
 
-    /// The nodes that only a taint past its maximum age would close, with that taint.
-    pub fn stuck(&self, now: Moment) -> impl Iterator<Item = (&str, &Taint)> {
-        self.iter().filter_map(move |(name, node)| {
-            Some((name, node.taints.first().filter(|_| self.is_stuck(name, now))?))
-        })
+    fn sight(&self, name: &str, node: &Node, now: Timestamp) -> Sighting {
+        let (known, nothing) = (self.by_name.get(name), Sighting::default());
+        let earlier = known.filter(|known| known.node.uid == node.uid);
+        let earlier = earlier.map(|it| (&it.node, it.sighting.as_deref().unwrap_or(&nothing)));
+        Sighting::of(node, earlier, self.config.max_taint_age, now)
     }
 
-    fn kept_closed(&self, name: &str, node: &Node) -> Moment {
-        let known = self.by_name.get(name).filter(|known| known.node.uid == node.uid);
-        known.map_or(Moment::ZERO, |known| known.kept_closed)
-    }
-
-    pub(crate) fn since(&self, name: &str, node: &Node, taint: &Taint, now: Moment) -> Moment {
-        let known = self.by_name.get(name).filter(|known| known.node.uid == node.uid);
-        known.and_then(|known| known.since(taint)).unwrap_or(now)
+    fn take(&mut self, name: &str, now: Timestamp) -> Option<Removed> {
+        let departure = self.departure(name, now);
+        let node = self.by_name.remove(name)?.node;
+        self.in_service -= usize::from(node.is_in_service());
+        Some(Removed { node, departure })
     }
 }

@@ -2,9 +2,12 @@
 
 use jiff::Timestamp;
 
+use crate::departure::Way;
 use crate::ledger::EntryKind;
+use crate::outlook::{Arrival, Landing, landing};
 use crate::pod::Marks;
-use crate::{Closure, Member, Node, Now, Pod, PodId, WorkloadRule};
+use crate::selector::Labels;
+use crate::{Closure, Departure, Member, Node, Now, Pod, PodId, WorkloadRule};
 
 /// A request to put a pod on a node.
 #[derive(Clone, Debug)]
@@ -37,18 +40,18 @@ pub struct Evidence {
     pub node: Option<Read<Node>>,
     pub pod: Option<Read<Pod>>,
     pub creator: Option<Read<Pod>>,
-    pub neighbours: Option<Read<Neighbours>>,
+    pub company: Option<Read<Company>>,
 }
 
-/// What the pods on the node mean for a pod that is being created there.
+/// What the pods on the node mean for a pod that is being placed there.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Neighbours {
+pub struct Company {
     pub any_workload: bool,
     /// The workload pod that its label names as its companion is there.
     pub parent: bool,
 }
 
-impl Neighbours {
+impl Company {
     pub fn count(
         &mut self,
         placement: &Placement,
@@ -56,11 +59,14 @@ impl Neighbours {
         rule: WorkloadRule,
         now: Timestamp,
     ) {
-        let Route::Create { pod, .. } = &placement.route else { return };
-        if rule.is_workload(neighbour, now) {
-            self.any_workload = true;
+        if !rule.is_workload(neighbour, now) {
+            return;
+        }
+        self.any_workload = true;
+        if let Route::Create { pod, .. } = &placement.route {
             self.parent |= neighbour.metadata.namespace == *placement.pod.namespace
-                && pod.metadata.labels.companion_of.as_deref() == Some(&neighbour.metadata.uid);
+                && pod.metadata.labels.companion_of.as_deref() == Some(&neighbour.metadata.uid)
+                && !neighbour.is_terminating();
         }
     }
 }
@@ -71,7 +77,7 @@ pub enum Need {
     Node,
     Pod,
     Creator(PodId),
-    Neighbours,
+    Company,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,6 +95,8 @@ pub enum Allowed {
     NodeOpen,
     NotWorkload,
     Companion,
+    /// The node is closed, but the pod asks for this very node.
+    Insisted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,13 +114,18 @@ pub enum Denial {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ClosedBy {
     Taint(String),
-    Clearance(Closure),
+    Cordon,
+    /// `kubectl lastcall remove` has begun its command.
+    Removal,
+    Clearance(String),
 }
 
 /// Why this pod may not land on the closed node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Objection {
     Workload,
+    /// It is workload too, and no other node will do for it.
+    Pinned,
     /// Without the pod's UID, the Binding could land on a namesake that was never judged.
     UidUnverified,
     PodMissing,
@@ -157,107 +170,149 @@ impl Member {
         let name = &*placement.node;
         let is_create = matches!(placement.route, Route::Create { .. });
         if let Route::Create { pod, .. } = &placement.route
-            && !self.settings.workload.is_workload(pod, now.wall)
+            && !self.config.workload.is_workload(pod, now.wall)
         {
             return Ok(Ruling::Allow(Allowed::NotWorkload));
         }
         if let Some(closure) = self.closure(name) {
-            let closed_by = ClosedBy::Clearance(closure.clone());
-            return self.rule_on_closed(placement, evidence, closed_by, now);
+            let departure = self.departure_under(name, closure, now.wall);
+            return self.rule_on_departing(placement, evidence, &departure, Some(closure), now);
         }
         let cached = self.nodes.get(name);
-        if cached.is_some_and(|node| self.nodes.closing_taint(name, node, now.moment).is_none()) {
+        let may_object = |departure: &Departure| {
+            departure.closes(&self.config)
+                || (departure.way == Way::Cordon && self.config.gates.cordon && !is_create)
+        };
+        if cached.is_some_and(|node| {
+            node.looks_open()
+                || !self.nodes.departure(name, now.wall).as_ref().is_some_and(may_object)
+        }) {
             return Ok(Ruling::Allow(Allowed::NodeOpen));
         }
-
         let node = match (evidence.node.as_ref().ok_or(Need::Node)?, cached) {
             (Read::Found(node), _) | (Read::Failed, Some(node)) => node,
             (Read::Failed, None) => return Ok(Ruling::Unavailable(Unavailable::NodeUnreadable)),
             // Pods may precede their node.
             (Read::Missing, _) if is_create => return Ok(Ruling::Allow(Allowed::NodeOpen)),
             (Read::Missing, _) => {
-                let enforced = self.settings.enforces_unlabelled;
+                let enforced = self.config.enforces(&Labels::new());
                 return Ok(Ruling::Deny(Denial::NoSuchNode).audited_unless(enforced));
             }
         };
-        let Some(taint) = self.nodes.closing_taint(name, node, now.moment) else {
-            return Ok(Ruling::Allow(Allowed::NodeOpen));
-        };
-        let closed_by = ClosedBy::Taint(taint.key.clone());
-        Ok(self.rule_on_closed(placement, evidence, closed_by, now)?.audited_unless(node.enforced))
+        let departure = self.nodes.departure_as_read(name, node, now.wall).filter(may_object);
+        let Some(departure) = departure else { return Ok(Ruling::Allow(Allowed::NodeOpen)) };
+        let ruling = self.rule_on_departing(placement, evidence, &departure, None, now)?;
+        Ok(ruling.audited_unless(departure.enforced || departure.cleared))
     }
 
-    fn rule_on_closed(
+    /// A gate's clearance closes the node as the taint or cordon will that the gate is holding.
+    fn departure_under(&self, name: &str, closure: &Closure, now: Timestamp) -> Departure {
+        let way = closure.ahead_of.clone().unwrap_or(Way::Cordon);
+        let is_cordon = way == Way::Cordon;
+        let stored = self.nodes.departure(name, now).filter(|stored| match stored.way {
+            Way::Taint(_) => !stored.lapsed,
+            Way::Cordon => is_cordon,
+            Way::Deletion => false,
+        });
+        let departure = stored.unwrap_or_else(|| {
+            let unknown = Node::default();
+            let node = self.nodes.get(name).unwrap_or(&unknown);
+            let lapsed = is_cordon && !self.nodes.has_others(name);
+            Departure { lapsed, ..Departure::beginning(&self.config, node, way, now) }
+        });
+        Departure { cleared: departure.cleared || closure.ahead_of.is_none(), ..departure }
+    }
+
+    fn rule_on_departing(
         &self,
         placement: &Placement,
         evidence: &Evidence,
-        closed_by: ClosedBy,
+        departure: &Departure,
+        closure: Option<&Closure>,
         now: Now,
     ) -> Result<Ruling, Need> {
-        let is_workload = |pod: &Pod| self.settings.workload.is_workload(pod, now.wall);
-        let closure = match &closed_by {
-            ClosedBy::Clearance(closure) => Some(closure),
-            ClosedBy::Taint(_) => None,
+        let closure = closure.filter(|closure| closure.ahead_of != Some(Way::Cordon));
+        let deny = |objection| {
+            let closed_by = match (closure, departure.taint()) {
+                (Some(closure), _) => ClosedBy::Clearance(closure.clearance.clone()),
+                _ if departure.cleared => ClosedBy::Removal,
+                (None, Some(taint)) => ClosedBy::Taint(taint.key.clone()),
+                (None, None) => ClosedBy::Cordon,
+            };
+            Ok(Ruling::Deny(Denial::Closed(closed_by, objection)))
         };
-        let objection = match &placement.route {
+        let marked;
+        let (pod, arrival) = match &placement.route {
+            Route::Create { pod, .. } => (&**pod, Arrival::Created),
             Route::Binding(marks) => match evidence.pod.as_ref().ok_or(Need::Pod)? {
-                Read::Failed => Objection::PodUnreadable,
-                Read::Missing => Objection::PodMissing,
-                Read::Found(pod) if is_workload(&pod.with_marks(*marks)) => Objection::Workload,
-                Read::Found(pod) if closure.is_some() && !placement.pod.is(pod) => {
-                    Objection::UidUnverified
+                Read::Failed => return deny(Objection::PodUnreadable),
+                Read::Missing => return deny(Objection::PodMissing),
+                Read::Found(pod) => {
+                    marked = pod.with_marks(*marks);
+                    (&marked, Arrival::Binding)
                 }
-                Read::Found(_) => return Ok(Ruling::Allow(Allowed::NotWorkload)),
             },
-            Route::Create { pod, creator } if closure.is_none_or(|c| !c.full) => {
-                match self.objection_to_companion(
-                    placement,
-                    pod,
-                    creator.as_ref(),
-                    evidence,
-                    now,
-                )? {
-                    Some(objection) => objection,
-                    None => return Ok(Ruling::Allow(Allowed::Companion)),
-                }
-            }
-            Route::Create { .. } => Objection::Workload,
         };
-        Ok(Ruling::Deny(Denial::Closed(closed_by, objection)))
+        let landing = |arrival| landing(&self.config, departure, pod, arrival, now.wall);
+        let objection = if pod.is_pinned() { Objection::Pinned } else { Objection::Workload };
+        let allowed = match landing(arrival) {
+            _ if !self.config.workload.is_workload(pod, now.wall) => Allowed::NotWorkload,
+            Landing::Open => Allowed::NodeOpen,
+            Landing::LetIn => Allowed::Insisted,
+            Landing::BesideWorkload => match evidence.company.as_ref().ok_or(Need::Company)? {
+                Read::Found(found) if found.any_workload => Allowed::Insisted,
+                Read::Failed => return deny(Objection::PodUnreadable),
+                _ => return deny(objection),
+            },
+            Landing::KeptOff if landing(Arrival::Companion) == Landing::KeptOff => {
+                return deny(objection);
+            }
+            Landing::KeptOff => match self.is_companion(placement, evidence, now)? {
+                Read::Found(()) => Allowed::Companion,
+                Read::Failed => return deny(Objection::PodUnreadable),
+                Read::Missing => return deny(objection),
+            },
+        };
+        let must_be_verified = closure.is_some() || departure.cleared;
+        if must_be_verified && arrival == Arrival::Binding && !placement.pod.is(pod) {
+            return deny(Objection::UidUnverified);
+        }
+        Ok(Ruling::Allow(allowed))
     }
 
     /// A companion is a pod that workload on the node depends on: one that such a pod creates,
     /// itself or through a Job, or that the node's own daemon creates while any workload remains.
-    fn objection_to_companion(
+    fn is_companion(
         &self,
         placement: &Placement,
-        pod: &Pod,
-        creator: Option<&PodId>,
         evidence: &Evidence,
         now: Now,
-    ) -> Result<Option<Objection>, Need> {
+    ) -> Result<Read<()>, Need> {
+        let Route::Create { pod, creator } = &placement.route else { return Ok(Read::Missing) };
         let mut is_from_daemon = false;
         if let Some(id) = creator {
             match evidence.creator.as_ref().ok_or_else(|| Need::Creator(id.clone()))? {
                 Read::Found(creator)
-                    if id.is(creator) && creator.spec.node_name == *placement.node =>
+                    if id.is(creator)
+                        && creator.spec.node_name == *placement.node
+                        && !creator.is_terminating() =>
                 {
-                    if self.settings.workload.is_workload(creator, now.wall) {
-                        return Ok(None);
+                    if self.config.workload.is_workload(creator, now.wall) {
+                        return Ok(Read::Found(()));
                     }
                     is_from_daemon = creator.is_part_of_its_node();
                 }
-                Read::Failed => return Ok(Some(Objection::PodUnreadable)),
+                Read::Failed => return Ok(Read::Failed),
                 _ => {}
             }
         }
         if !is_from_daemon && pod.metadata.labels.companion_of.is_none() {
-            return Ok(Some(Objection::Workload));
+            return Ok(Read::Missing);
         }
-        Ok(match evidence.neighbours.as_ref().ok_or(Need::Neighbours)? {
-            Read::Found(found) if found.parent || (is_from_daemon && found.any_workload) => None,
-            Read::Failed => Some(Objection::PodUnreadable),
-            _ => Some(Objection::Workload),
+        Ok(match evidence.company.as_ref().ok_or(Need::Company)? {
+            Read::Found(it) if it.parent || (is_from_daemon && it.any_workload) => Read::Found(()),
+            Read::Failed => Read::Failed,
+            _ => Read::Missing,
         })
     }
 
@@ -265,7 +320,7 @@ impl Member {
         match route {
             Route::Binding(marks) => EntryKind::Binding(*marks),
             Route::Create { pod, .. } => {
-                let mut keys = self.settings.taints.draining.iter();
+                let mut keys = self.config.taints.draining.iter();
                 EntryKind::Create { resists_drain: keys.any(|key| pod.resists_drain(key, None)) }
             }
         }

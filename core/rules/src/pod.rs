@@ -1,9 +1,20 @@
 //! The few fields of a Pod that decisions rest on. Everything else is skipped while decoding.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
-use crate::patience::LetFinish;
+use crate::affinity::Affinity;
+use crate::marks::DoNotDisrupt;
+pub use crate::marks::{Flag, Marks};
+use crate::selector;
+
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+/// The containers that a service mesh adds, which keep running when a job's own have ended.
+const MESH_PROXIES: [&str; 6] =
+    ["istio-proxy", "linkerd-proxy", "envoy", "envoy-sidecar", "kuma-sidecar", "consul-dataplane"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
@@ -27,6 +38,9 @@ pub struct PodMeta {
     pub annotations: Marks,
     pub labels: Labels,
     pub owner_references: Vec<Owner>,
+    /// It was created with `spec.nodeName`. A Binding leaves no trace in the managed fields.
+    #[serde(rename = "managedFields", deserialize_with = "names_a_node")]
+    pub pinned: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -59,36 +73,6 @@ impl std::fmt::Display for PodId {
     }
 }
 
-/// The annotations that matter. `None` means that the key is absent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(default)]
-pub struct Marks {
-    #[serde(rename = "kubernetes.io/config.mirror")]
-    pub mirror: Option<Flag>,
-    #[serde(rename = "cluster-autoscaler.kubernetes.io/daemonset-pod")]
-    pub daemon: Option<Flag>,
-    #[serde(rename = "lastcall.internal/expendable")]
-    pub expendable: Option<Flag>,
-    #[serde(rename = "cluster-autoscaler.kubernetes.io/safe-to-evict")]
-    pub safe_to_evict: Option<Flag>,
-    #[serde(rename = "karpenter.sh/do-not-disrupt")]
-    pub do_not_disrupt: Option<Flag>,
-    #[serde(rename = "lastcall.internal/let-finish")]
-    pub let_finish: Option<LetFinish>,
-}
-
-/// An annotation's value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[serde(field_identifier, rename_all = "lowercase")]
-pub enum Flag {
-    True,
-    False,
-    #[serde(rename = "on-completion")]
-    OnCompletion,
-    #[serde(other)]
-    Other,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Owner {
@@ -105,6 +89,9 @@ pub struct PodSpec {
     pub restart_policy: String,
     pub termination_grace_period_seconds: Option<i64>,
     pub tolerations: Vec<Toleration>,
+    pub node_selector: selector::Labels,
+    pub affinity: Option<Box<Affinity>>,
+    pub scheduling_gates: Box<[SchedulingGate]>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -123,6 +110,34 @@ pub struct PodStatus {
     pub start_time: Option<Timestamp>,
     pub phase: String,
     pub conditions: Vec<Condition>,
+    pub init_container_statuses: Vec<ContainerStatus>,
+    pub container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct ContainerStatus {
+    name: Box<str>,
+    state: ContainerState,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    running: Option<Running>,
+    terminated: Option<Terminated>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+struct Running {}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct SchedulingGate {}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Terminated {
+    exit_code: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -131,31 +146,22 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: String,
+    pub reason: String,
     #[serde(deserialize_with = "far_future_if_unreadable")]
     pub last_transition_time: Option<Timestamp>,
 }
 
 /// Users can set these times to anything. One odd pod must not make a whole list unreadable, and
 /// the far future is the cautious reading: not stuck yet, and recent.
-fn far_future_if_unreadable<'de, D: serde::Deserializer<'de>>(
+pub(crate) fn far_future_if_unreadable<'de, D: serde::Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Timestamp>, D::Error> {
     let text = Option::<String>::deserialize(deserializer)?;
     Ok(text.map(|text| text.parse().unwrap_or(Timestamp::MAX)))
 }
 
-impl Marks {
-    /// The pod's annotations once a Binding with these has been stored.
-    pub fn over(self, pod: Self) -> Self {
-        Self {
-            mirror: self.mirror.or(pod.mirror),
-            daemon: self.daemon.or(pod.daemon),
-            expendable: self.expendable.or(pod.expendable),
-            safe_to_evict: self.safe_to_evict.or(pod.safe_to_evict),
-            do_not_disrupt: self.do_not_disrupt.or(pod.do_not_disrupt),
-            let_finish: self.let_finish.or(pod.let_finish),
-        }
-    }
+fn names_a_node<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    Ok(Box::<RawValue>::deserialize(deserializer)?.get().contains(r#""f:nodeName""#))
 }
 
 impl Pod {
@@ -205,6 +211,64 @@ impl Pod {
         matches!(self.spec.restart_policy.as_str(), "Never" | "OnFailure")
     }
 
+    /// Whether it has started, if only an init container, and has work of its own left.
+    pub fn is_at_work(&self) -> bool {
+        let PodStatus { phase, init_container_statuses, container_statuses, .. } = &self.status;
+        let has_started = phase == "Running"
+            || init_container_statuses.iter().any(|init| init.state != ContainerState::default());
+        let has_ended = |own: &ContainerStatus| {
+            own.state.terminated.as_ref().is_some_and(|end| match &*self.spec.restart_policy {
+                "Never" => true,
+                "OnFailure" => end.exit_code == 0,
+                _ => false,
+            })
+        };
+        let own = || container_statuses.iter().filter(|one| !MESH_PROXIES.contains(&&*one.name));
+        let is_done = own().next().is_some() && own().all(has_ended);
+        has_started && !is_done && !self.is_finished() && !self.is_terminating()
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// Whether it can run on one node only.
+    pub fn is_pinned(&self) -> bool {
+        self.metadata.pinned
+            || self.spec.node_selector.contains_key(crate::affinity::HOSTNAME)
+            || self.spec.affinity.as_ref().is_some_and(|affinity| affinity.names_one_node())
+    }
+
+    /// Pinned, and with no controller: a mount pod, a debug pod or a clean-up pod.
+    pub fn is_helper(&self) -> bool {
+        self.is_pinned() && self.controller().is_none()
+    }
+
+    /// A daemon or a helper, which a job on its node may depend on.
+    pub fn serves_its_neighbours(&self) -> bool {
+        (self.is_part_of_its_node() || self.is_helper())
+            && self.metadata.annotations.mirror.is_none()
+    }
+
+    pub fn grace(&self) -> Duration {
+        let seconds = self.spec.termination_grace_period_seconds;
+        seconds.map_or(DEFAULT_GRACE, |seconds| Duration::from_secs(seconds.max(0).unsigned_abs()))
+    }
+
+    /// Drops what no decision about a bound pod needs, for one that is kept in memory.
+    pub fn slimmed(mut self) -> Self {
+        self.metadata.pinned = self.is_pinned();
+        (self.spec.node_selector, self.spec.affinity) = Default::default();
+        self.spec.tolerations.retain(|toleration| toleration.effect != "NoExecute");
+        self.spec.tolerations.shrink_to_fit();
+        let conditions = &mut self.status.conditions;
+        conditions.retain(|one| matches!(&*one.kind, "PodScheduled" | "DisruptionTarget"));
+        conditions.shrink_to_fit();
+        self.status.container_statuses.shrink_to_fit();
+        self.metadata.owner_references.shrink_to_fit();
+        self
+    }
+
     /// When the pod got its node.
     pub fn arrived_at(&self) -> Option<Timestamp> {
         self.status
@@ -221,9 +285,14 @@ impl Pod {
         self.must_not_be_disrupted() || self.tolerates(key, value, "NoSchedule")
     }
 
-    /// Karpenter also takes a duration here, so anything but "false" may hold its drain.
+    /// Whether it is marked `do-not-disrupt`, if only for a time.
     pub fn must_not_be_disrupted(&self) -> bool {
-        self.metadata.annotations.do_not_disrupt.is_some_and(|flag| flag != Flag::False)
+        self.metadata.annotations.do_not_disrupt.is_some_and(|mark| mark != DoNotDisrupt::No)
+    }
+
+    /// Whether a toleration names this key, and so is meant for it.
+    pub fn names_taint(&self, key: &str) -> bool {
+        self.spec.tolerations.iter().any(|one| one.key == key && one.effect != "NoExecute")
     }
 
     /// With no value given, a toleration for any value counts.

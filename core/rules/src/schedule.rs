@@ -69,10 +69,10 @@ impl Schedule {
             return (my_turn || age >= since + stand_in_after(timeout)).then_some(Look::Deciding);
         }
         let holds_in_flight = latest_acks(acks).any(|ack| is_mine(ack) && ack.in_flight.count > 0);
-        let patience = if situation.has_asker { stand_in_after(timeout) } else { EARLY_LOOK };
+        let longest = if situation.has_asker { stand_in_after(timeout) } else { EARLY_LOOK };
         let early = (holds_in_flight && first_time(&mut self.looked_for_in_flight))
             || (situation.looks_moot && first_time(&mut self.looked_for_moot))
-            || (age >= waiting_since + patience && first_time(&mut self.looked_early));
+            || (age >= waiting_since + longest && first_time(&mut self.looked_early));
         early.then_some(Look::Early)
     }
 }

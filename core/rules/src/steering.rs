@@ -1,83 +1,109 @@
 //! Tells the scheduler which nodes are closed, for the pods that their taints do not repel.
 
-use crate::{Member, Moment, Node, Pod};
+use jiff::Timestamp;
 
-/// On a closed node. Its value is never used again, so a running pod never stops matching its
-/// node, and a node that reopens is usable at once.
-pub const CLOSED_LABEL: &str = "lastcall.internal/closed";
+use crate::departure::Way;
+use crate::nodes::Departing;
+use crate::stamp::{Stamp, Stamped};
+use crate::{CORDON_TAINT, Config, Member, Node, Pod};
+
 /// On the pods of a Job that a pod pinned to its own node. The value is that pod's UID.
 pub const COMPANION_LABEL: &str = "lastcall.internal/companion-of";
 const MAX_NODES: usize = 1000;
 /// In all of a pod's terms together.
 const MAX_VALUES: usize = 4000;
 
-/// What a write of a node has to do with its [`CLOSED_LABEL`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Relabel {
-    Keep,
-    Remove,
-    /// The node stays closed, and the write would drop or change the value.
-    Restore(Box<str>),
-    NewValue,
-}
-
-/// `old` is `None` for a new node. `cordons` says whether cordoned nodes count as closed.
-pub fn relabel(old: Option<&Node>, new: &Node, cordons: bool) -> Relabel {
-    let is_closed =
-        |node: &Node| node.enforced && (!node.taints.is_empty() || (cordons && node.cordoned));
-    let standing = old.filter(|old| is_closed(old)).and_then(|old| old.closed_label.as_ref());
-    match (is_closed(new), standing) {
-        (false, _) if new.closed_label.is_some() => Relabel::Remove,
-        (true, None) => Relabel::NewValue,
-        (true, Some(value)) if new.closed_label.as_ref() != Some(value) => {
-            Relabel::Restore(value.clone())
-        }
-        _ => Relabel::Keep,
-    }
+/// The stamp that a node should have in place of its own. Its label follows the stamp's.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Marking {
+    pub name: String,
+    pub resource_version: Box<str>,
+    /// With false, what lastcall left there is only being taken off.
+    pub enforced: bool,
+    pub stamp: Stamped,
 }
 
 /// The closed nodes that the scheduler might choose for a pod.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Detour {
     /// Their labels' values. If not all fit, those of the nodes that were closed last.
-    pub values: Vec<Box<str>>,
+    pub values: Vec<String>,
     /// The node that was closed last. With no values, it is one in audit mode.
     pub node: Option<String>,
 }
 
-impl Member {
-    /// Quick to rule out, and true of few pods.
-    pub fn may_need_steering(&self, pod: &Pod) -> bool {
-        let closes = |key: &str| key.is_empty() || self.settings.taints.kind_of_key(key).is_some();
-        pod.spec.node_name.is_empty() && pod.spec.tolerations.iter().any(|t| closes(&t.key))
+impl Departing<'_> {
+    fn is_avoided(&self, config: &Config) -> bool {
+        let is_covered = match self.departure.way {
+            Way::Taint(_) => true,
+            Way::Cordon => config.gates.steering_cordoned,
+            Way::Deletion => false,
+        };
+        config.gates.steering && is_covered && (!self.departure.lapsed || self.departure.cleared)
     }
 
-    /// For a workload pod that will repeat the values in this many terms.
-    pub fn detour(&self, pod: &Pod, terms: usize, cordons: bool, now: Moment) -> Detour {
-        // A toleration that names the cordon is meant for it.
-        let ignores_cordons = cordons && pod.tolerates("", None, "NoSchedule");
-        let mut closed: Vec<(bool, Moment, &str, &Node)> = (self.nodes.iter())
-            .filter(|(_, node)| !node.enforced || node.closed_label.is_some())
-            .filter(|(_, node)| {
-                node.taints.iter().all(|t| pod.tolerates(&t.key, Some(&t.value), &t.effect))
-            })
-            .filter_map(|(name, node)| {
-                let since = match self.nodes.closing_taint(name, node, now) {
-                    Some(taint) => self.nodes.since(name, node, taint, now),
-                    None if ignores_cordons && node.cordoned => Moment::ZERO,
-                    None => return None,
-                };
-                Some((node.enforced, since, name, node))
-            })
+    /// A new value comes from the node's version, which no other write shares. So the replicas
+    /// agree on it, and steer by it, before it is stored.
+    fn label(&self) -> String {
+        let stored = self.stamp.and_then(|stamp| stamp.label.clone());
+        stored.unwrap_or_else(|| format!("n{}", self.node.resource_version))
+    }
+}
+
+impl Member {
+    /// The nodes whose stamp or label is not what their state calls for.
+    pub fn markings(&self, now: Timestamp) -> impl Iterator<Item = Marking> {
+        self.nodes.iter().filter_map(move |(name, node)| self.marking(name, node, now))
+    }
+
+    pub fn marking(&self, name: &str, node: &Node, now: Timestamp) -> Option<Marking> {
+        if node.looks_open() && node.stamp == Stamped::No && node.closed_label.is_none() {
+            return None;
+        }
+        let departure = self.nodes.departure(name, now).filter(|_| node.enforced);
+        let stamp = match (departure, self.nodes.stamp(name)) {
+            (Some(departure), Some(stamp)) => {
+                let departing = Departing { name, node, departure, stamp: Some(stamp) };
+                let label = departing.is_avoided(&self.config).then(|| departing.label());
+                Stamped::With(Box::new(Stamp { label, ..stamp.clone() }))
+            }
+            // It stays, so that it is counted and the node stays parked.
+            (Some(_), None) if node.stamp.is_unreadable(now) => Stamped::Unreadable,
+            _ => Stamped::No,
+        };
+        let is_stamped = stamp == node.stamp || stamp == Stamped::Unreadable;
+        (!is_stamped || stamp.label() != node.closed_label.as_deref()).then(|| Marking {
+            name: name.to_owned(),
+            resource_version: node.resource_version.clone(),
+            enforced: node.enforced,
+            stamp,
+        })
+    }
+
+    /// For a pod that has no node yet, and will repeat the values in this many terms.
+    pub fn detour(&self, pod: &Pod, terms: usize, now: Timestamp) -> Detour {
+        let is_closing =
+            |key: &str| key.is_empty() || self.config.taints.kind_of_key(key).is_some();
+        if !pod.spec.tolerations.iter().any(|toleration| is_closing(&toleration.key))
+            || pod.is_pinned()
+            || !self.config.workload.is_workload(pod, now)
+        {
+            return Detour::default();
+        }
+        let is_let_in = |Departing { departure, .. }: &Departing<'_>| {
+            departure.way == Way::Cordon && !departure.cleared && pod.names_taint(CORDON_TAINT)
+        };
+        let mut closed: Vec<Departing<'_>> = (self.nodes.departing(now))
+            .filter(|it| it.is_avoided(&self.config) && !is_let_in(it))
+            .filter(|it| it.node.suits(it.name, pod))
             .collect();
-        closed.sort_unstable_by_key(|(enforced, since, name, _)| {
-            std::cmp::Reverse((*enforced, *since, *name))
+        closed.sort_unstable_by_key(|it| {
+            std::cmp::Reverse((it.node.enforced, it.departure.since, it.name))
         });
         closed.truncate(MAX_NODES.min(MAX_VALUES / terms.max(1)));
-        let enforced = closed.iter().filter(|(enforced, ..)| *enforced);
         Detour {
-            values: enforced.filter_map(|(.., node)| node.closed_label.clone()).collect(),
-            node: closed.first().map(|(_, _, name, _)| (*name).to_owned()),
+            values: closed.iter().filter(|it| it.node.enforced).map(Departing::label).collect(),
+            node: closed.first().map(|it| it.name.to_owned()),
         }
     }
 }

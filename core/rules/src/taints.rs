@@ -2,29 +2,19 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::taint_gate::{CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT};
+use crate::removers::{DRAIN_TAINT, REMOVERS, Remover, TaintKind};
 
-/// Closes a node while `kubectl lastcall remove --drain` empties it. That asks for a clearance of
-/// its own afterwards, so the taint gate never holds this one.
-pub const DRAIN_TAINT: &str = "lastcall.internal/draining";
+/// What a pod tolerates to land on a cordoned node.
+pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Taint {
     pub key: String,
     pub value: String,
     pub effect: String,
-}
-
-/// What follows a closing taint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum TaintKind {
-    /// Its owner may terminate the node without another look, as Cluster Autoscaler does.
-    Terminating,
-    /// Its owner drains what it finds, as Karpenter does.
-    Draining,
-    /// The machine is going whatever lastcall says.
-    Involuntary,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<String>,
 }
 
 /// The keys of the closing taints.
@@ -36,28 +26,23 @@ pub struct TaintKeys {
     pub involuntary: Vec<String>,
 }
 
+impl Taint {
+    pub fn no_schedule(key: &str, value: &str) -> Self {
+        Self { key: key.into(), value: value.into(), effect: "NoSchedule".into(), time_added: None }
+    }
+}
+
 impl Default for TaintKeys {
     fn default() -> Self {
-        let owned = |keys: &[&str]| keys.iter().map(ToString::to_string).collect();
+        let keys = |kind: TaintKind| {
+            let rows = REMOVERS.iter().filter(|row| row.kind == kind);
+            let keys = rows.flat_map(|row| row.taints).filter(|key| **key != DRAIN_TAINT);
+            keys.map(ToString::to_string).collect()
+        };
         Self {
-            terminating: owned(&[CLUSTER_AUTOSCALER_TAINT]),
-            draining: owned(&[
-                KARPENTER_TAINT,
-                "karpenter.sh/disruption",
-                "atlassian.com/escalator",
-                "atlassian.com/escalator-force",
-            ]),
-            involuntary: owned(&[
-                "aws-node-termination-handler/spot-itn",
-                "aws-node-termination-handler/scheduled-maintenance",
-                "aws-node-termination-handler/asg-lifecycle-termination",
-                "aws-node-termination-handler/rebalance-recommendation",
-                "cloud.google.com/impending-node-termination",
-                "node.cloudprovider.kubernetes.io/shutdown",
-                "node.kubernetes.io/out-of-service",
-                // It is also used for spot notices.
-                "autoscaling.cast.ai/draining",
-            ]),
+            terminating: keys(TaintKind::Terminating),
+            draining: keys(TaintKind::Draining),
+            involuntary: keys(TaintKind::Involuntary),
         }
     }
 }
@@ -72,6 +57,11 @@ impl TaintKeys {
         .into_iter()
         .find_map(|(keys, kind)| keys.iter().any(|known| known == key).then_some(kind))
         .or((key == DRAIN_TAINT).then_some(TaintKind::Draining))
+    }
+
+    /// The owner of a closing taint.
+    pub fn remover(&self, key: &str) -> Option<&'static Remover> {
+        self.kind_of_key(key).map(|kind| Remover::of_taint(key, kind))
     }
 
     /// `None` for a taint that does not close a node.

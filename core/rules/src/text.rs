@@ -28,3 +28,10 @@ pub fn is_object_name(name: &str) -> bool {
     };
     name.len() <= 253 && name.split('.').all(is_label)
 }
+
+/// A duration as Go programs take it, such as `1h30m` or `1.5h`.
+pub fn go_duration(text: &str) -> Option<std::time::Duration> {
+    let is_go = text.chars().all(|c| c.is_ascii_digit() || ".hmsunµ".contains(c));
+    let text = if text == "0" { "0s" } else { text };
+    text.parse::<jiff::SignedDuration>().ok().filter(|_| is_go)?.try_into().ok()
+}

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::ledger::Entry;
 use crate::pod::Flag;
-use crate::taint_gate::Remover;
+use crate::taint_gate::NextStep;
 use crate::{Node, Pod, PodId, WorkloadRule};
 
 /// How many pods an ack or a verdict names.
@@ -20,12 +20,12 @@ pub struct Question {
     pub gate: Option<GateQuestion>,
 }
 
-/// The taint gate's narrower question: is there a pod that the autoscaler may have missed?
+/// A gate's question: is there a pod that the remover's next step would miss?
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GateQuestion {
     pub taint_key: String,
     pub taint_value: String,
-    pub remover: Remover,
+    pub next: NextStep,
     pub node_resource_version: String,
     pub asked_at: Timestamp,
     /// With zero, no pod is recent.
@@ -147,8 +147,8 @@ pub struct Tally {
 
 impl Tally {
     /// The stored pods that stand in this remover's way.
-    pub(crate) fn bound(&self, remover: Remover) -> PodList {
-        let drains = matches!(remover, Remover::Drains | Remover::AsksToDelete);
+    fn bound(&self, next: NextStep) -> PodList {
+        let drains = matches!(next, NextStep::Drains | NextStep::DrainsUnderGate);
         if drains && !self.has_older { &self.recent } else { &self.blocking }.clone()
     }
 }
@@ -200,11 +200,16 @@ impl Question {
 
     /// Whether a placement in flight may only have to be waited for.
     pub fn awaits_placements(&self) -> bool {
-        matches!(self.remover(), Remover::LooksAgain | Remover::AsksToDelete)
+        !matches!(self.next(), NextStep::Terminates | NextStep::Drains)
     }
 
-    fn remover(&self) -> Remover {
-        self.gate.as_ref().map_or(Remover::Terminates, |gate| gate.remover)
+    /// Whether a pod that is stored can stand in the way.
+    pub fn concerns_pods(&self) -> bool {
+        self.next() != NextStep::ListsPods
+    }
+
+    fn next(&self) -> NextStep {
+        self.gate.as_ref().map_or(NextStep::Terminates, |gate| gate.next)
     }
 
     /// The finding for a node that is not moot. `quorum` must be from before the pods were read.
@@ -214,8 +219,8 @@ impl Question {
         acks: &[Ack],
         quorum: Result<Quorum, Shortfall>,
     ) -> Finding {
-        let (remover, bound) = (self.remover(), tally.bound(self.remover()));
-        let drain_is_certain = remover == Remover::Drains && tally.has_older;
+        let (next, bound) = (self.next(), tally.bound(self.next()));
+        let drain_is_certain = next == NextStep::Drains && tally.has_older;
         let mut in_flight = PodList::default();
         for ack in latest_acks(acks).filter(|ack| !drain_is_certain || ack.in_flight_resists_drain)
         {
@@ -227,7 +232,7 @@ impl Question {
             in_flight.count += ack.in_flight.count.saturating_sub(ack.in_flight.named.len());
         }
 
-        let judged_empty = remover == Remover::AsksToDelete
+        let judged_empty = next == NextStep::DrainsUnderGate
             && !tally.has_older
             && self.gate.as_ref().is_some_and(|gate| !gate.window.is_zero());
         match (bound.count, in_flight.count) {
@@ -250,14 +255,15 @@ impl GateQuestion {
     fn is_blocked_by(&self, pod: &Pod, recent: bool) -> bool {
         let safe_to_evict = pod.metadata.annotations.safe_to_evict;
         let pinned = safe_to_evict == Some(Flag::False);
-        match self.remover {
-            Remover::Terminates => pinned || recent,
+        match self.next {
+            NextStep::Terminates => pinned || recent,
             // The second look overlooks these on a node that it is draining.
-            Remover::LooksAgain => pinned || (recent && safe_to_evict == Some(Flag::OnCompletion)),
-            Remover::Drains => {
+            NextStep::LooksAgain => pinned || (recent && safe_to_evict == Some(Flag::OnCompletion)),
+            NextStep::Drains => {
                 recent && pod.resists_drain(&self.taint_key, Some(&self.taint_value))
             }
-            Remover::AsksToDelete => false,
+            NextStep::DrainsUnderGate | NextStep::ListsPods => false,
+            NextStep::CallsCloud => true,
         }
     }
 }

@@ -27,8 +27,13 @@ serviceAccount:
   # Annotations for the replicas' ServiceAccount.
   annotations: {}
 
-# Two keep the gates up through the loss of a node. A budget lets one be evicted at a time.
+# Two keep the gates up through the loss of a node.
 replicaCount: 2
+disruptionBudget:
+  # A PodDisruptionBudget for the replicas.
+  enabled: true
+  # How many replicas may be evicted at a time, as a number or a percentage.
+  maxUnavailable: 1
 
 # enforce, or audit: nothing is denied, held or changed, and what would have happened is recorded.
 # A clearance that a caller asks for is enforced in both.
@@ -59,18 +64,23 @@ taintGate:
   # A pod that arrived this recently may have been missed.
   window: 60s
   # Cluster Autoscaler looks at a node again after its taint, so the taint only has to wait for
-  # placements in flight. It does from 1.26. null goes by the cluster's version.
+  # placements in flight. null goes by the autoscaler's own pod, or else by the cluster's version.
   autoscalerLooksAgain: null
 
+cordonGate:
+  # A cordon closes a node, and waits up to 10 s for placements in flight. It is never refused.
+  enabled: true
+
 deletionGate:
-  # Hold the deletion of a Karpenter NodeClaim while that would kill a pod. It needs no Karpenter.
+  # Keep Karpenter from terminating a machine that has workload: wait for the jobs that its drain
+  # leaves behind, and evict the other pods. It needs no Karpenter.
   enabled: true
 
 steering:
   # Label closed nodes, and give new pods that tolerate their taints an affinity that avoids them.
   enabled: true
   # Do the same for cordoned nodes, for pods with a toleration that names no key.
-  cordoned: false
+  cordoned: true
 
 letFinish:
   # Hold the eviction of a pod that is annotated lastcall.internal/let-finish from a draining node.
@@ -79,8 +89,14 @@ letFinish:
   jobs: false
   # Narrows `jobs` to some namespaces, with matchLabels and matchExpressions. Empty means all.
   namespaceSelector: {}
-  # For how long after its start a job is waited for, unless its annotation says otherwise.
+  # For how long after its node has closed a job is waited for, unless its annotation says
+  # otherwise. It also bounds the deletion gate.
   limit: 1h
+  # The same on a node that is only cordoned, where upgrades often give up sooner. null follows `limit`.
+  cordonLimit: null
+  # Let evictions through while lastcall cannot answer, which evicts held jobs. Otherwise they fail,
+  # except in criticalNamespaces.
+  failOpen: false
 
 # The keys of the taints that close a node.
 taints:
@@ -93,6 +109,7 @@ taints:
     - karpenter.sh/disruption
     - atlassian.com/escalator
     - atlassian.com/escalator-force
+    - medik8s.io/drain
   # The machine is going whatever lastcall says, so these are never refused.
   involuntary:
     - aws-node-termination-handler/spot-itn
@@ -103,7 +120,7 @@ taints:
     - node.cloudprovider.kubernetes.io/shutdown
     - node.kubernetes.io/out-of-service
     - autoscaling.cast.ai/draining
-# A taint that stays this long is taken to be forgotten, and stops closing its node.
+# A taint or a cordon stops closing its node once nothing was evicted or waited for there for this long.
 maxTaintAge: 15m
 # Pods with a lower priority are not workload. Match Cluster Autoscaler's
 # --expendable-pods-priority-cutoff.
@@ -118,7 +135,7 @@ leaseDuration: 10s
 # grace period is this, plus commitBound, plus 10 s.
 drainDelay: 5s
 
-# How long the API server waits for a gate's answer, from 3 to 30. Steering always gets 1.
+# How long the API server waits for a gate's answer, from 3 to 30. Steering always gets 1, and a cordon 10.
 webhookTimeoutSeconds: 3
 
 # Ended clearances and the pages of the record stay as the audit trail.
@@ -191,11 +208,17 @@ monitoring:
     enabled: false
     # Labels that your Prometheus selects it by.
     labels: {}
+    # How often to scrape, such as 30s. Empty leaves it to your Prometheus.
+    interval: ""
   alerts:
     # A PrometheusRule with lastcall's alerts.
     enabled: false
     # Labels that your Prometheus selects it by.
     labels: {}
+    # The names of alerts to leave out, such as LastcallStuckTaint.
+    disabled: []
+    # Where you have published docs/runbook.md. Each alert gets a runbook_url for its section there.
+    runbookUrl: ""
   dashboard:
     # A ConfigMap with a Grafana dashboard.
     enabled: false
@@ -222,8 +245,14 @@ nodeSelector:
   kubernetes.io/os: linux
 # The replicas' tolerations. Unless these say otherwise, a replica leaves a lost node after 20 s.
 tolerations: []
-# The replicas' affinity. They are spread over nodes without it.
+# The replicas' affinity.
 affinity: {}
+# How the replicas are spread. The chart adds the selector. With one for zones, a node that has no
+# zone label is not scored at all.
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
 # The pods' security context. On OpenShift, set runAsUser and runAsGroup to null.
 podSecurityContext:
   runAsNonRoot: true

@@ -52,8 +52,8 @@ pub use machine::usage::Usage;
 pub use machine::{binary, chart, repository};
 pub use metrics::Metrics;
 pub use objects::{
-    CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Named, NodeBuilder, NodeClaims, PodBuilder,
-    PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
+    CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Karpenter, Machine, Named, NodeBuilder, NodeClaims,
+    Pass, PodBuilder, PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
 };
 pub use settings_page::settings_page;
 pub use stand_in::{RUN_SECONDS, Replica};

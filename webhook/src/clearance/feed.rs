@@ -10,15 +10,16 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 use lastcall_api::list::Odd;
 use lastcall_api::{ClearanceKind, NodeClearance, Reason, Verdict};
+use lastcall_rules::departure::Way;
 use lastcall_rules::history::Ended;
 use lastcall_rules::{Closure, Moment};
 use tokio::sync::watch;
 
 use super::odd::OddClearance;
 use super::store::{Index, Record, State, Trouble};
-use super::{Clearances, Workshop, clearances, worker};
+use super::{Clearances, Workers, clearances, view, worker};
 use crate::cluster::api::ApiError;
-use crate::cluster::membership::Held;
+use crate::cluster::membership::OwnLease;
 use crate::cluster::watch::{Store, Watcher};
 use crate::sync::lock;
 
@@ -30,14 +31,14 @@ const NEXT_FAILURE_WITHIN: Duration = Duration::from_secs(4);
 pub async fn follow(
     watcher: Watcher,
     store: Arc<Clearances>,
-    shop: Arc<Workshop>,
-    mut leases: watch::Receiver<Option<Held>>,
+    shared: Arc<Workers>,
+    mut leases: watch::Receiver<Option<OwnLease>>,
 ) -> Infallible {
     loop {
         let lease = leases.borrow_and_update().clone();
         let watch = async {
             let Some(lease) = lease else { return std::future::pending().await };
-            let feed = Feed { store: &store, shop: &shop, lease };
+            let feed = Feed { store: &store, shared: &shared, lease };
             watcher.keep(&clearances(), ListParams::default(), feed).await
         };
         tokio::select! {
@@ -49,14 +50,14 @@ pub async fn follow(
 
 struct Feed<'a> {
     store: &'a Clearances,
-    shop: &'a Arc<Workshop>,
-    lease: Held,
+    shared: &'a Arc<Workers>,
+    lease: OwnLease,
 }
 
 impl Feed<'_> {
     fn forget_odd(&self, index: &mut Index, uid: &str) {
         if let Some(odd) = index.odd.remove(uid) {
-            self.shop.member.with(|member, _| {
+            self.shared.member.with(|member, _| {
                 member.unreadable.remove(uid);
                 member.reopen(&odd.node, &odd_key(uid));
             });
@@ -65,7 +66,7 @@ impl Feed<'_> {
 
     fn forget(&self, index: &mut Index, uid: &str) {
         let Some(node) = index.node_of.remove(uid) else { return };
-        self.shop.member.with(|member, _| member.reopen(&node, uid));
+        self.shared.member.with(|member, _| member.reopen(&node, uid));
         if let Some(records) = index.by_node.get_mut(&node) {
             records.remove(uid);
             if records.is_empty() {
@@ -81,7 +82,7 @@ impl Feed<'_> {
         clearance: Arc<NodeClearance>,
         was: Option<State>,
     ) -> State {
-        let member = &self.shop.member;
+        let member = &self.shared.member;
         if !clearance.stands() {
             member.with(|member, _| member.reopen(node, uid));
             self.store.one_ended.notify_one();
@@ -100,14 +101,11 @@ impl Feed<'_> {
             updates.send_replace(clearance);
             return State::Standing(updates);
         }
-        let kind = clearance.spec.kind();
-        if kind != ClearanceKind::Advisory {
-            let closure =
-                Closure { clearance: clearance.name_any(), full: kind == ClearanceKind::Full };
-            member.with(|member, _| member.close(node, uid, closure));
+        if clearance.spec.kind() != ClearanceKind::Advisory {
+            member.with(|member, _| member.close(node, uid, view::closure(&clearance)));
         }
         let (updates, receiver) = watch::channel(clearance);
-        worker::spawn(self.shop, receiver, self.lease.created);
+        worker::spawn(self.shared, receiver, self.lease.created);
         State::Standing(updates)
     }
 }
@@ -124,7 +122,9 @@ fn summarise(clearance: &NodeClearance) -> Ended {
         && status.is_some_and(|status| status.reason == Some(Reason::NodeOpen));
     Ended {
         at: at.map(|time| time.0).unwrap_or_default(),
-        routine: overtaken || clearance.verdict() == Some(Verdict::Safe),
+        routine: overtaken
+            || !clearance.spec.decides_a_scale_down()
+            || clearance.verdict() == Some(Verdict::Safe),
     }
 }
 
@@ -148,7 +148,8 @@ impl Store for Feed<'_> {
         let clearance = Arc::new(clearance);
         let uid = clearance.uid().unwrap_or_default();
         let cleared = clearance.verdict() == Some(Verdict::Safe)
-            && clearance.spec.kind() != ClearanceKind::Advisory;
+            && clearance.spec.kind() != ClearanceKind::Advisory
+            && view::closure(&clearance).ahead_of != Some(Way::Cordon);
         let judged = clearance.status.as_ref().and_then(|status| status.node_uid.clone());
 
         let mut index = lock(&self.store.index);
@@ -157,20 +158,21 @@ impl Store for Feed<'_> {
         let records = index.by_node.entry(node.clone()).or_default();
         let was = records.remove(&uid);
         if was.as_ref().is_some_and(|was| was.verdict.is_none()) {
-            self.shop.audit.verdict_seen(&clearance);
+            self.shared.recorder.verdict_seen(&clearance);
             if clearance.spec.kind() == ClearanceKind::Full
                 && clearance.verdict() == Some(Verdict::Safe)
             {
-                self.shop.member.with(|member, now| member.checks.note(true, now.moment));
+                self.shared.member.with(|member, now| member.checks.note(true, now.moment));
             }
         }
         let reason = clearance.status.as_ref().and_then(|status| status.reason);
         let record = Record {
             refused: clearance.spec.kind() == ClearanceKind::TaintGate
+                && clearance.spec.decides_a_scale_down()
                 && matches!(reason, Some(Reason::PodsPresent | Reason::PlacementInFlight)),
             first_seen: was
                 .as_ref()
-                .map_or_else(|| self.shop.member.moment(), |was| was.first_seen),
+                .map_or_else(|| self.shared.member.moment(), |was| was.first_seen),
             name: clearance.name_any(),
             verdict: clearance.verdict(),
             cleared_uid: judged.filter(|_| cleared),
@@ -194,7 +196,7 @@ impl Store for Feed<'_> {
         for uid in gone.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
             self.forget_odd(&mut index, &uid);
         }
-        self.shop.member.with(|member, _| member.clearances_loaded(&self.lease.name));
+        self.shared.member.with(|member, _| member.clearances_loaded(&self.lease.name));
     }
 
     fn delete(&mut self, clearance: NodeClearance) {
@@ -206,11 +208,11 @@ impl Store for Feed<'_> {
         let mut index = lock(&self.store.index);
         let earlier = index.odd.get(uid).map(|earlier| &earlier.node);
         if earlier.is_none() {
-            known.report(odd, &self.shop.audit);
+            known.report(odd, &self.shared.recorder);
         }
         known.node = earlier.or(index.node_of.get(uid)).cloned().unwrap_or(known.node);
         // Closed first, so that the node is not open between its two records.
-        self.shop.member.with(|member, _| {
+        self.shared.member.with(|member, _| {
             member.unreadable.remove(uid);
             member.reopen(&known.node, &odd_key(uid));
             if known.may_stand {
@@ -224,7 +226,7 @@ impl Store for Feed<'_> {
                 member.close(
                     &known.node,
                     &odd_key(uid),
-                    Closure { clearance: known.name.clone(), full: true },
+                    Closure { clearance: known.name.clone(), ahead_of: None },
                 );
             }
         });
@@ -239,7 +241,7 @@ impl Store for Feed<'_> {
     }
 
     fn ended(&mut self, error: Option<&ApiError>) {
-        let (now, mut index) = (self.shop.member.moment(), lock(&self.store.index));
+        let (now, mut index) = (self.shared.member.moment(), lock(&self.store.index));
         let since =
             index.trouble.take().filter(|was| now < was.over_at).map_or(now, |was| was.since);
         index.trouble = error.map(|error| {

@@ -42,8 +42,8 @@ pub async fn prune(
             }
         }
         if surplus.is_empty() {
-            let patience = retention.max_age.min(Duration::from_secs(60));
-            let _ = timeout(patience, store.one_ended.notified()).await;
+            let longest = retention.max_age.min(Duration::from_secs(60));
+            let _ = timeout(longest, store.one_ended.notified()).await;
         }
         // Members prune at different times, so that each mostly finds the work done.
         sleep(Duration::from_millis(rand::random_range(1000..3000))).await;

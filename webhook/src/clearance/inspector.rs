@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use lastcall_api::NodeClearance;
 use lastcall_rules::Pod;
 use lastcall_rules::ledger::Entry;
-use lastcall_rules::verdict::{Finding, InFlight, Question, Shortfall, Tally};
+use lastcall_rules::taint_gate::Glance;
+use lastcall_rules::verdict::{InFlight, Question, Shortfall, Tally};
 use tokio::time::{Instant, timeout_at};
 
 use super::view;
@@ -23,13 +24,6 @@ pub struct Inspector {
     pub member: SharedMember,
     pub lane: Lane,
     pub pods: Arc<PodLister>,
-}
-
-/// What can be read without a verdict. It is never `Safe`.
-pub struct Glance {
-    pub finding: Finding,
-    /// Their list neither came nor failed in time.
-    pub pods_are_slow: bool,
 }
 
 impl Inspector {
@@ -61,7 +55,7 @@ impl Inspector {
             pods::read(&self.lane, &entry.pod).await.map(|pod| (entry, pod))
         };
         let mut reads = stream::iter(entries).map(read).buffered(READS_AT_ONCE);
-        let (mut in_flight, rule) = (InFlight::default(), self.member.settings.workload);
+        let (mut in_flight, rule) = (InFlight::default(), self.member.config.workload);
         while let Some((entry, pod)) = reads.try_next().await? {
             question.settle(&mut in_flight, entry, pod.as_ref(), rule, Timestamp::now());
         }
@@ -69,16 +63,19 @@ impl Inspector {
     }
 
     pub async fn tally(&self, node: &str, question: Question) -> Result<Tally, ApiError> {
-        let (rule, now) = (self.member.settings.workload, Timestamp::now());
+        if !question.concerns_pods() {
+            return Ok(Tally::default());
+        }
+        let (rule, now) = (self.member.config.workload, Timestamp::now());
         let count = move |tally: &mut _, pod: &_| question.count(tally, pod, rule, now);
         self.pods.fold(node, Phases::Unfinished, count).await
     }
 
     /// Answers an undecided clearance's question from the pods, this member's ledger and the acks
-    /// so far. It needs no write, and the clearance need not be stored.
+    /// so far. It needs no write, and the clearance need not be stored. It is never `Safe`.
     pub async fn glance(&self, clearance: &NodeClearance, deadline: Instant) -> Glance {
         let node = &clearance.spec.node_name;
-        let question = view::question(clearance, &self.member.settings);
+        let question = view::question(clearance, &self.member.config);
         let mut acks = view::stored(clearance).acks;
         if let Some(reading) = self.member.with(|member, now| member.begin_ack(node, now.moment)) {
             let settled = timeout_at(deadline, self.settle(node, &question, reading.entries)).await;

@@ -15,10 +15,10 @@ use lastcall_api::NodeClearance;
 
 pub use self::feed::follow;
 pub use self::inspector::Inspector;
-pub use self::requests::{Requests, Ticket, Wish};
+pub use self::requests::{GateRequest, Requests, Ticket};
 pub use self::status::blocked;
-pub use self::store::{Clearances, Cover, RETRIES_WITHIN};
-pub use self::worker::Workshop;
+pub use self::store::{Clearances, Cover};
+pub use self::worker::Workers;
 use crate::cluster::api::resource;
 
 fn clearances() -> Request {

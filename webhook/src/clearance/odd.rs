@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tracing::warn;
 
-use crate::audit::{About, Audit, Event, EventReason, Once};
+use crate::recorder::{About, Event, EventReason, Once, Recorder};
 
 /// No clearance stands for longer.
 const LONGEST_TTL: Duration = Duration::from_hours(24);
@@ -70,7 +70,7 @@ impl OddClearance {
         (at <= now).then_some(Ended { at, routine: true })
     }
 
-    pub fn report(&self, odd: &Odd, audit: &Audit) {
+    pub fn report(&self, odd: &Odd, recorder: &Recorder) {
         let Self { name, node, may_stand, .. } = self.clone();
         let effect = if may_stand {
             format!("Node {node} gets no Safe while it exists. ")
@@ -82,7 +82,7 @@ impl OddClearance {
         let report = Box::new(move || {
             warn!(reason = "ClearanceUnreadable", clearance = name, node, "{message}");
         });
-        audit
+        recorder
             .events
             .push_once(event, Once { identity: format!("odd {}", odd.metadata.uid), report });
     }

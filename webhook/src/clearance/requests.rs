@@ -6,13 +6,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use lastcall_api::{FollowUp, NodeClearance, NodeClearanceSpec, TaintGate, name_for};
-use lastcall_rules::taint_gate::Remover;
+use lastcall_rules::departure::Way;
+use lastcall_rules::removers::Retries;
+use lastcall_rules::taint_gate::NextStep;
 use lastcall_rules::text::plain;
-use lastcall_rules::{Node, Taint};
+use lastcall_rules::{CORDON_TAINT, Node};
 use moka::sync::Cache;
 use serde::de::IgnoredAny;
 use tokio::sync::{Semaphore, watch};
 
+use super::store::Reuse;
 use super::{Clearances, clearances};
 use crate::cluster::SharedMember;
 use crate::cluster::api::Lane;
@@ -21,14 +24,17 @@ use crate::supervisor::Supervisor;
 const MAX_CREATING: usize = 1000;
 /// By then a create has failed, or the watch has its clearance.
 const SENT_FOR: Duration = Duration::from_secs(12);
+const REUSED_FOR: Duration = Duration::from_secs(5);
+/// By then every replica has seen the cordon, which closes the node by itself.
+const CORDON_TTL: Duration = Duration::from_secs(15);
 const LONGEST_TTL: Duration = Duration::from_secs(600);
 
 /// What a gate wants to know.
-pub struct Wish<'a> {
+pub struct GateRequest<'a> {
     pub name: &'a str,
     pub node: &'a Node,
-    pub taint: &'a Taint,
-    pub remover: Remover,
+    pub way: &'a Way,
+    pub next: NextStep,
     pub window: Duration,
     pub timeout: Duration,
     pub requester: &'a str,
@@ -71,29 +77,28 @@ impl Requests {
     }
 
     /// Finds a clearance that asks just this, or starts to create one.
-    pub fn ask(&self, wish: &Wish<'_>) -> Ticket {
-        let spec = self.spec(wish);
+    pub fn ask(&self, request: &GateRequest<'_>) -> Ticket {
+        let spec = self.spec(request);
         let is_same = |clearance: &NodeClearance| asks_the_same(&clearance.spec, &spec);
-        if let Some(clearance) = self.store.reusable(wish.name, self.member.moment(), is_same) {
+        let config = &self.member.config;
+        let retries = match request.way {
+            Way::Taint(taint) => config.taints.remover(&taint.key).map(|remover| remover.retries),
+            Way::Cordon | Way::Deletion => None,
+        };
+        let retries = retries.unwrap_or(Retries::Never);
+        let waits = if retries == Retries::WhenTold { config.commit_bound / 2 } else { REUSED_FOR };
+        let reuse = Reuse { standing: waits.max(REUSED_FOR), refusal: retries.come_within() };
+        if let Some(clearance) =
+            self.store.reusable(request.name, &reuse, self.member.moment(), is_same)
+        {
             return Ticket::of(clearance);
         }
         let is_on_its_way = |ticket: &Ticket| {
             is_same(&ticket.request)
                 && ticket.failure.borrow().is_none()
-                && !self.store.knows(wish.name, &ticket.request.name_any())
+                && !self.store.knows(request.name, &ticket.request.name_any())
         };
-        self.sent.get(wish.name).filter(is_on_its_way).unwrap_or_else(|| self.create(spec))
-    }
-
-    /// The taint gate's standing clearance for a Karpenter taint that is stored by now.
-    pub fn left_to_deletion_gate(&self, name: &str, node: &Node) -> Option<Ticket> {
-        let fits = |spec: &NodeClearanceSpec| {
-            let is_karpenters =
-                |gate: &TaintGate| gate.follow_up == Some(FollowUp::DeletionGate) && !gate.advisory;
-            spec.node_uid.as_deref() == Some(&node.uid)
-                && spec.taint_gate.as_ref().is_some_and(is_karpenters)
-        };
-        self.store.standing(name, |clearance| fits(&clearance.spec)).map(Ticket::of)
+        self.sent.get(request.name).filter(is_on_its_way).unwrap_or_else(|| self.create(spec))
     }
 
     /// The clearance once it has a verdict or has ended, or else why it could not be created. The
@@ -134,31 +139,38 @@ impl Requests {
         ticket
     }
 
-    fn spec(&self, wish: &Wish<'_>) -> NodeClearanceSpec {
+    fn spec(&self, request: &GateRequest<'_>) -> NodeClearanceSpec {
         let seconds = |d: Duration| i32::try_from(d.as_millis().div_ceil(1000)).unwrap_or(i32::MAX);
         let mut gate = TaintGate::default();
-        gate.taint_key.clone_from(&wish.taint.key);
-        gate.taint_value = plain(&wish.taint.value, 63);
+        let (taint, is_stored) = match request.way {
+            Way::Taint(taint) => (Some(taint), request.node.taints.contains(taint)),
+            Way::Cordon | Way::Deletion => (None, false),
+        };
+        taint.map_or(CORDON_TAINT, |taint| &taint.key).clone_into(&mut gate.taint_key);
+        gate.taint_value = taint.map(|taint| plain(&taint.value, 63)).unwrap_or_default();
         // A taint that is stored needs no allowance for being on its way.
-        if !wish.node.taints.contains(wish.taint) {
-            gate.node_resource_version = wish.node.resource_version.to_string();
+        if !is_stored {
+            gate.node_resource_version = request.node.resource_version.to_string();
         }
-        gate.window_seconds = seconds(wish.window);
-        gate.advisory = !wish.node.enforced;
-        gate.follow_up = match wish.remover {
-            Remover::LooksAgain => Some(FollowUp::SecondLook),
-            Remover::AsksToDelete => Some(FollowUp::DeletionGate),
-            Remover::Terminates | Remover::Drains => None,
+        gate.window_seconds = seconds(request.window);
+        gate.advisory = !request.node.enforced;
+        gate.follow_up = match request.next {
+            NextStep::LooksAgain => Some(FollowUp::SecondLook),
+            NextStep::DrainsUnderGate => Some(FollowUp::DeletionGate),
+            NextStep::ListsPods => Some(FollowUp::PodList),
+            NextStep::CallsCloud => Some(FollowUp::Termination),
+            NextStep::Terminates | NextStep::Drains => None,
         };
         gate.asked_by = self.member.with(|member, _| member.name().map(str::to_owned));
         gate.asked_at_second = Some(Timestamp::now().as_second());
 
         // It must close the node until the taint does, but no longer than a taint left behind would.
-        let (settings, timeout) = (&self.member.settings, wish.timeout.min(LONGEST_TTL));
-        let ttl = settings.max_taint_age.min(LONGEST_TTL).max(settings.commit_bound);
-        let mut spec = NodeClearanceSpec::new(wish.name);
-        spec.node_uid = Some(wish.node.uid.to_string());
-        spec.requester = Some(plain(wish.requester, 256));
+        let (config, timeout) = (&self.member.config, request.timeout.min(LONGEST_TTL));
+        let ttl = config.max_taint_age.min(LONGEST_TTL).max(config.commit_bound);
+        let ttl = if taint.is_some() { ttl } else { CORDON_TTL };
+        let mut spec = NodeClearanceSpec::new(request.name);
+        spec.node_uid = Some(request.node.uid.to_string());
+        spec.requester = Some(plain(request.requester, 256));
         spec.timeout_seconds = seconds(timeout);
         spec.ttl_seconds = seconds(ttl.max(timeout));
         spec.taint_gate = Some(gate);

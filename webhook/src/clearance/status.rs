@@ -13,7 +13,7 @@ use lastcall_rules::identity::{Match, near_matches};
 use lastcall_rules::life::Conclusion;
 use lastcall_rules::verdict::{Ack, Finding, Moot, PODS_NAMED, PodList, Shortfall};
 
-use super::Workshop;
+use super::Workers;
 use crate::cluster::SharedMember;
 use crate::cluster::nodes::{self, Wanted};
 
@@ -31,7 +31,7 @@ pub fn ended(landed: Option<PodId>) -> NodeClearanceStatus {
 
 /// The fields that decide a clearance.
 pub fn verdict(
-    shop: &Workshop,
+    shared: &Workers,
     spec: &NodeClearanceSpec,
     conclusion: Conclusion,
 ) -> NodeClearanceStatus {
@@ -55,10 +55,10 @@ pub fn verdict(
                 status.pods = pods.take(PODS_NAMED).collect();
                 pod_count = bound.count + in_flight.count;
             }
-            explain(&shop.member, spec, &finding)
+            explain(&shared.member, spec, &finding)
         }
         Conclusion::CrowdedOut => {
-            let why = format!("more than {} clearances are pending", shop.max_pending);
+            let why = format!("more than {} clearances are pending", shared.max_pending);
             unknown(Reason::TooManyClearances, &why)
         }
         Conclusion::Edited => unknown(Reason::SpecChanged, "the clearance's spec was edited"),

@@ -19,11 +19,7 @@ use crate::sync::lock;
 const WATCH_SKEW: Duration = Duration::from_secs(5);
 const BRIEF_TROUBLE: Duration = Duration::from_secs(1);
 /// For how long a gate can still read a clearance that has ended.
-const KEPT_WHOLE: Duration = Duration::from_secs(5);
-/// Tries at one taint that come within this time of its refusal are one attempt.
-pub const RETRIES_WITHIN: Duration = Duration::from_secs(2);
-/// An older clearance may end for want of its taint just as a gate lets that through.
-const REUSED_FOR: Duration = Duration::from_secs(5);
+const KEPT_WHOLE: Duration = Duration::from_secs(8);
 
 #[derive(Default)]
 pub struct Clearances {
@@ -73,6 +69,14 @@ pub(super) enum State {
         seen: Option<Moment>,
         whole: Option<Arc<NodeClearance>>,
     },
+}
+
+/// For how long a clearance answers retries.
+pub(super) struct Reuse {
+    /// From its start. An older one may end for want of its taint just as a gate lets that through.
+    pub standing: Duration,
+    /// From its end.
+    pub refusal: Duration,
 }
 
 /// The clearance under which a node was removed.
@@ -128,24 +132,17 @@ impl Clearances {
         lock(&self.index).of_node(node).any(|record| record.name == name)
     }
 
-    pub(super) fn standing(
-        &self,
-        node: &str,
-        fits: impl Fn(&NodeClearance) -> bool,
-    ) -> Option<Arc<NodeClearance>> {
-        lock(&self.index).of_node(node).filter_map(Record::whole).find(|c| c.stands() && fits(c))
-    }
-
     /// A clearance whose answer, given or still to come, holds for a retry that arrives now.
     pub(super) fn reusable(
         &self,
         node: &str,
+        reuse: &Reuse,
         now: Moment,
         fits: impl Fn(&NodeClearance) -> bool,
     ) -> Option<Arc<NodeClearance>> {
         let is_current = |record: &&Record| match record.state {
-            State::Standing(_) => now <= record.first_seen + REUSED_FOR,
-            State::Ended { seen, .. } => seen.is_some_and(|seen| now <= seen + RETRIES_WITHIN),
+            State::Standing(_) => now <= record.first_seen + reuse.standing,
+            State::Ended { seen, .. } => seen.is_some_and(|seen| now <= seen + reuse.refusal),
         };
         let still_answers = |clearance: &NodeClearance| {
             let reason = clearance.status.as_ref().and_then(|status| status.reason);
@@ -162,10 +159,10 @@ impl Clearances {
 
     /// How many attempts at this node the taint gate has refused lately, not counting one that may
     /// still be retried.
-    pub fn earlier_refusals(&self, node: &str, now: Moment) -> usize {
+    pub fn earlier_refusals(&self, node: &str, retries_within: Duration, now: Moment) -> usize {
         let counts = |record: &&Record| match record.state {
             State::Ended { seen: Some(seen), .. } if record.refused => {
-                (seen + RETRIES_WITHIN..seen + REFUSAL_MEMORY).contains(&now)
+                (seen + retries_within..seen + REFUSAL_MEMORY).contains(&now)
             }
             _ => false,
         };

@@ -3,14 +3,15 @@
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use lastcall_api::{BlockingPod, FollowUp, NodeClearance, PARTIAL_ACK, TaintGate, seconds};
+use lastcall_rules::departure::Way;
 use lastcall_rules::life::{Stage, Stored, Terms, ttl_used};
-use lastcall_rules::taint_gate::Remover;
+use lastcall_rules::taint_gate::NextStep;
 use lastcall_rules::verdict::{Ack, GateQuestion, PodList, Question};
-use lastcall_rules::{PodId, Settings, TaintKind};
+use lastcall_rules::{Closure, Config, PodId, Taint, TaintKind};
 
 pub fn terms(
     clearance: &NodeClearance,
-    settings: &Settings,
+    config: &Config,
     lease_created: Timestamp,
     crowded_out: bool,
 ) -> Terms {
@@ -18,7 +19,7 @@ pub fn terms(
     let spec = &clearance.spec;
     Terms {
         node: clearance.node().into(),
-        question: question(clearance, settings),
+        question: question(clearance, config),
         timeout: seconds(spec.timeout_seconds.min(spec.ttl_seconds)),
         ttl: seconds(spec.ttl_seconds).saturating_sub(ttl_used(created, lease_created)),
         asker: spec.taint_gate.as_ref().and_then(|gate| gate.asked_by.clone()),
@@ -26,31 +27,42 @@ pub fn terms(
     }
 }
 
-pub fn question(clearance: &NodeClearance, settings: &Settings) -> Question {
+pub fn question(clearance: &NodeClearance, config: &Config) -> Question {
     let gate = clearance.spec.taint_gate.as_ref().map(|gate| {
         let asked = gate.asked_at_second.and_then(|second| Timestamp::from_second(second).ok());
         let created = clearance.creation_timestamp().map(|time| time.0);
         GateQuestion {
             taint_key: gate.taint_key.clone(),
             taint_value: gate.taint_value.clone(),
-            remover: remover(gate, settings),
+            next: next_step(gate, config),
             node_resource_version: gate.node_resource_version.clone(),
             // The earlier one makes more pods recent.
             asked_at: asked.into_iter().chain(created).min().unwrap_or_default(),
             window: SignedDuration::from_secs(gate.window_seconds.into()),
-            commit_bound: settings.commit_bound,
+            commit_bound: config.commit_bound,
         }
     });
     Question { node_uid: clearance.spec.node_uid.clone(), gate }
 }
 
-fn remover(gate: &TaintGate, settings: &Settings) -> Remover {
-    match (gate.follow_up, settings.taints.kind_of_key(&gate.taint_key)) {
-        (Some(FollowUp::SecondLook), _) => Remover::LooksAgain,
-        (Some(FollowUp::DeletionGate), _) => Remover::AsksToDelete,
-        (_, Some(TaintKind::Draining)) => Remover::Drains,
-        _ => Remover::Terminates,
+fn next_step(gate: &TaintGate, config: &Config) -> NextStep {
+    match (gate.follow_up, config.taints.kind_of_key(&gate.taint_key)) {
+        (Some(FollowUp::SecondLook), _) => NextStep::LooksAgain,
+        (Some(FollowUp::DeletionGate), _) => NextStep::DrainsUnderGate,
+        (Some(FollowUp::PodList), _) => NextStep::ListsPods,
+        (Some(FollowUp::Termination), _) => NextStep::CallsCloud,
+        (_, Some(TaintKind::Draining)) => NextStep::Drains,
+        _ => NextStep::Terminates,
     }
+}
+
+pub fn closure(clearance: &NodeClearance) -> Closure {
+    let ahead_of = clearance.spec.taint_gate.as_ref().and_then(|gate| match gate.follow_up {
+        Some(FollowUp::Termination) => None,
+        Some(FollowUp::PodList) => Some(Way::Cordon),
+        _ => Some(Way::Taint(Taint::no_schedule(&gate.taint_key, &gate.taint_value))),
+    });
+    Closure { clearance: clearance.name_any(), ahead_of }
 }
 
 pub fn stage(clearance: &NodeClearance) -> Stage {

@@ -16,23 +16,23 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Inspector, clearances, status, view};
-use crate::audit::Audit;
 use crate::cluster::SharedMember;
 use crate::cluster::api::{self, ApiError, Lane};
 use crate::cluster::nodes::NodeReader;
 use crate::cluster::peers::Roster;
 use crate::cluster::sentry::Sentries;
+use crate::recorder::Recorder;
 use crate::supervisor::Supervisor;
 
 /// What the workers work with.
-pub struct Workshop {
+pub struct Workers {
     pub member: SharedMember,
     pub roster: Arc<Roster>,
     pub lane: Lane,
     pub nodes: NodeReader,
     pub inspector: Inspector,
     pub sentries: Sentries,
-    pub audit: Arc<Audit>,
+    pub recorder: Arc<Recorder>,
     pub supervisor: Supervisor,
     /// A permit for each clearance that may be pending.
     pub places: Arc<Semaphore>,
@@ -42,7 +42,7 @@ pub struct Workshop {
 type Updates = watch::Receiver<Arc<NodeClearance>>;
 
 struct Worker {
-    shop: Arc<Workshop>,
+    shared: Arc<Workers>,
     updates: Updates,
     name: String,
     uid: Option<String>,
@@ -55,12 +55,12 @@ struct Worker {
 }
 
 /// The worker stops when the sender of `updates` is dropped.
-pub fn spawn(shop: &Arc<Workshop>, updates: Updates, lease_created: Timestamp) {
+pub fn spawn(shared: &Arc<Workers>, updates: Updates, lease_created: Timestamp) {
     let first = Arc::clone(&updates.borrow());
-    let place = Arc::clone(&shop.places).try_acquire_owned().ok();
-    let terms = view::terms(&first, &shop.member.settings, lease_created, place.is_none());
+    let place = Arc::clone(&shared.places).try_acquire_owned().ok();
+    let terms = view::terms(&first, &shared.member.config, lease_created, place.is_none());
     let worker = Worker {
-        shop: Arc::clone(shop),
+        shared: Arc::clone(shared),
         updates,
         name: first.name_any(),
         uid: first.uid(),
@@ -71,7 +71,7 @@ pub fn spawn(shop: &Arc<Workshop>, updates: Updates, lease_created: Timestamp) {
         landed: None,
     };
     let life = Life::new(terms, view::stored(&first));
-    shop.supervisor.spawn("a clearance's worker", worker.run(life, place));
+    shared.supervisor.spawn("a clearance's worker", worker.run(life, place));
 }
 
 impl Worker {
@@ -81,15 +81,15 @@ impl Worker {
         loop {
             let action = self.step(&mut life, event);
             place.take_if(|_| life.latest().stage != Stage::Pending);
-            let patience = life.patience(self.seen.elapsed());
+            let time_left = life.time_left(self.seen.elapsed());
             let performed = match action {
                 Action::Stop => return,
                 action => self.perform(&life, action),
             };
-            let result = match patience {
+            let result = match time_left {
                 None => performed.await,
-                Some(patience) => tokio::select! {
-                    result = timeout(patience, performed) => result.unwrap_or(Ok(Event::Woke)),
+                Some(time_left) => tokio::select! {
+                    result = timeout(time_left, performed) => result.unwrap_or(Ok(Event::Woke)),
                     _ = decided.wait_for(|c| view::stage(c) != Stage::Pending) => Ok(Event::Woke),
                 },
             };
@@ -104,9 +104,9 @@ impl Worker {
             self.updates.mark_unchanged();
         }
         let watched = stands.then(|| view::stored(&self.updates.borrow()));
-        let (peers, age) = (self.shop.roster.watched(), self.seen.elapsed());
-        self.shop.member.with(|member, now| {
-            let (watched, now) = (watched.as_ref(), now.moment);
+        let (peers, age) = (self.shared.roster.watched(), self.seen.elapsed());
+        self.shared.member.with(|member, now| {
+            let (watched, wall, now) = (watched.as_ref(), now.wall, now.moment);
             life.step(
                 event,
                 &mut Surroundings {
@@ -115,6 +115,7 @@ impl Worker {
                     watched,
                     age,
                     now,
+                    wall,
                     landed: self.landed.as_ref(),
                 },
             )
@@ -137,8 +138,8 @@ impl Worker {
             return drop(news.await);
         }
         let sentry = self.sentry.get_or_insert_with(|| {
-            let (shop, node) = (Arc::clone(&self.shop), life.terms().node.clone());
-            async move { shop.sentries.landing(&node).await }.boxed()
+            let (shared, node) = (Arc::clone(&self.shared), life.terms().node.clone());
+            async move { shared.sentries.landing(&node).await }.boxed()
         });
         tokio::select! {
             _ = news => {}
@@ -147,36 +148,36 @@ impl Worker {
     }
 
     async fn call(&mut self, life: &Life, action: Action) -> Result<Event, ApiError> {
-        let (shop, terms) = (Arc::clone(&self.shop), life.terms());
+        let (shared, terms) = (Arc::clone(&self.shared), life.terms());
         Ok(match action {
             Action::Wait(_) | Action::BackOff(_) | Action::Stop => Event::Woke,
-            Action::Settle(entries) => {
-                Event::Settled(shop.inspector.settle(&terms.node, &terms.question, entries).await?)
-            }
+            Action::Settle(entries) => Event::Settled(
+                shared.inspector.settle(&terms.node, &terms.question, entries).await?,
+            ),
             Action::WriteAck(ack) => Event::Stored(view::stored(&self.append(&ack).await?)),
-            Action::ListLeases => Event::Leases(shop.roster.list().await?),
-            Action::ReadNode => Event::Node(shop.nodes.read(&terms.node).await?),
+            Action::ListLeases => Event::Leases(shared.roster.list().await?),
+            Action::ReadNode => Event::Node(shared.nodes.read(&terms.node).await?),
             Action::ListPods => {
-                Event::Pods(shop.inspector.tally(&terms.node, terms.question.clone()).await?)
+                Event::Pods(shared.inspector.tally(&terms.node, terms.question.clone()).await?)
             }
             Action::WriteVerdict(conclusion) => {
-                let status = status::verdict(&shop, &self.spec, conclusion);
+                let status = status::verdict(&shared, &self.spec, conclusion);
                 let Some(written) = self.write(life, status).await? else {
                     return Ok(Event::Conflict);
                 };
-                shop.audit.verdict_written(&written, self.seen.elapsed());
+                shared.recorder.verdict_written(&written, self.seen.elapsed());
                 Event::Stored(view::stored(&written))
             }
             Action::WriteEnd(landed) => {
                 let Some(written) = self.write(life, status::ended(landed)).await? else {
                     return Ok(Event::Conflict);
                 };
-                shop.audit.end_written(&written);
+                shared.recorder.end_written(&written);
                 Event::Stored(view::stored(&written))
             }
             Action::ReadClearance => {
                 let stored: Option<NodeClearance> =
-                    shop.lane.get(&clearances(), &self.name).await?;
+                    shared.lane.get(&clearances(), &self.name).await?;
                 let stored = stored.filter(|stored| stored.uid() == self.uid);
                 let gone = || ApiError::Broken("the clearance was deleted".to_owned());
                 Event::Stored(view::stored(&stored.ok_or_else(gone)?))
@@ -194,7 +195,7 @@ impl Worker {
             .header(http::header::CONTENT_TYPE, "application/json-patch+json")
             .body(api::json(&patch)?)
             .map_err(ApiError::broken)?;
-        self.shop.lane.call(Ok(call)).await
+        self.shared.lane.call(Ok(call)).await
     }
 
     /// Merges this into the status. `None` if [`Life::latest`] is no longer the stored version.
@@ -209,11 +210,11 @@ impl Worker {
         let patch = Patch::Merge(json!({"metadata": unchanged, "status": status}));
         let params = PatchParams::default();
         let call = clearances().patch_subresource("status", &self.name, &params, &patch);
-        match self.shop.lane.call(call).await {
+        match self.shared.lane.call(call).await {
             Err(error) if error.is_conflict() => Ok(None),
             Err(error) if !error.is_not_found() && !self.has_warned => {
                 self.has_warned = true;
-                self.shop.member.with(|member, now| member.checks.note(false, now.moment));
+                self.shared.member.with(|member, now| member.checks.note(false, now.moment));
                 let (clearance, why) = (&self.name, error.to_string());
                 tracing::warn!(clearance, error = why, "cannot write to a clearance");
                 Err(error)

@@ -37,7 +37,7 @@ impl Canary {
         let (interval, longest_gap) =
             self.member.with(|member, _| (member.warmth.interval(), member.warmth.longest_gap()));
         // On a first install the Service has no ready replica yet, so early failures are no news.
-        let quiet_until = self.member.moment() + self.member.settings.commit_bound;
+        let quiet_until = self.member.moment() + self.member.config.commit_bound;
         let (mut was_warm, mut has_passed, mut reported) = (false, false, false);
         loop {
             let sent = self.member.moment();

@@ -2,7 +2,6 @@
 //! cannot be read.
 
 use jiff::Timestamp;
-use lastcall_api::MemberInfo;
 use serde::Deserialize;
 
 #[derive(Clone, Default, Deserialize)]
@@ -29,8 +28,16 @@ struct Annotations {
     info: String,
 }
 
+/// All that a peer needs of a member's config, so that nothing else in it can hide this.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Timings {
+    pub lease_duration_millis: u64,
+    pub commit_bound_millis: u64,
+}
+
 impl LeaseObject {
-    pub fn info(&self) -> MemberInfo {
+    pub fn timings(&self) -> Timings {
         serde_json::from_str(&self.metadata.annotations.info).unwrap_or_default()
     }
 }

@@ -4,22 +4,22 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use jiff::Timestamp;
-use lastcall_rules::{Member, Moment, Now, Settings};
+use lastcall_rules::{Config, Member, Moment, Now};
 
 use crate::sync::lock;
 
 #[derive(Clone)]
 pub struct SharedMember {
-    pub settings: Arc<Settings>,
+    pub config: Arc<Config>,
     member: Arc<Mutex<Member>>,
     started: Instant,
 }
 
 impl SharedMember {
-    pub fn new(settings: Settings) -> Self {
-        let settings = Arc::new(settings);
-        let member = Arc::new(Mutex::new(Member::new(Arc::clone(&settings))));
-        Self { settings, member, started: Instant::now() }
+    pub fn new(config: Config) -> Self {
+        let config = Arc::new(config);
+        let member = Arc::new(Mutex::new(Member::new(Arc::clone(&config))));
+        Self { config, member, started: Instant::now() }
     }
 
     pub fn moment(&self) -> Moment {

@@ -26,7 +26,7 @@ const GIVE_UP_DEADLINE: Duration = Duration::from_secs(3);
 
 /// The Lease that this process holds.
 #[derive(Clone)]
-pub struct Held {
+pub struct OwnLease {
     pub name: String,
     pub created: Timestamp,
 }
@@ -36,7 +36,7 @@ pub struct Membership {
     lane: Lane,
     leases: Request,
     pod_name: Option<String>,
-    current: watch::Sender<Option<Held>>,
+    current: watch::Sender<Option<OwnLease>>,
     last_attempt: Mutex<Moment>,
 }
 
@@ -51,7 +51,7 @@ impl Membership {
         Self { member, lane, leases, pod_name, current, last_attempt: Mutex::default() }
     }
 
-    pub fn leases(&self) -> watch::Receiver<Option<Held>> {
+    pub fn leases(&self) -> watch::Receiver<Option<OwnLease>> {
         self.current.subscribe()
     }
 
@@ -87,7 +87,7 @@ struct Holder<'a, F> {
 
 impl<F: Fn() -> MemberInfo> Holder<'_, F> {
     async fn keep_renewing(&mut self) {
-        let lease_duration = self.of.member.settings.lease_duration;
+        let lease_duration = self.of.member.config.lease_duration;
         let mut outage = Outage::of("hold a Lease");
         loop {
             let began = self.of.member.moment();
@@ -122,7 +122,9 @@ impl<F: Fn() -> MemberInfo> Holder<'_, F> {
                     self.of.member.with(|member, _| member.lease_renewed(began));
                 } else {
                     self.of.member.with(|member, _| member.lease_created(self.name.clone(), began));
-                    self.of.current.send_replace(Some(Held { name: self.name.clone(), created }));
+                    self.of
+                        .current
+                        .send_replace(Some(OwnLease { name: self.name.clone(), created }));
                     info!(lease = self.name, "joining");
                 }
                 Ok(())
@@ -152,7 +154,7 @@ impl<F: Fn() -> MemberInfo> Holder<'_, F> {
 
     fn lease(&self) -> Result<Lease, ApiError> {
         let info = serde_json::to_string(&(self.describe)()).map_err(ApiError::broken)?;
-        let seconds = self.of.member.settings.lease_duration.as_millis().div_ceil(1000);
+        let seconds = self.of.member.config.lease_duration.as_millis().div_ceil(1000);
         Ok(Lease {
             metadata: ObjectMeta {
                 name: Some(self.name.clone()),

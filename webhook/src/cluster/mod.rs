@@ -3,16 +3,20 @@
 pub mod api;
 mod batch;
 pub mod canary;
-pub mod jobs;
 mod lease;
+pub mod marker;
 mod member;
 pub mod membership;
+pub mod namespaces;
+pub mod node_pods;
 pub mod nodes;
 pub mod peers;
 mod pod_cache;
 pub mod pods;
+pub mod programs;
 pub mod sentry;
 mod sweep;
+pub mod waits;
 pub mod watch;
 
 pub use self::member::SharedMember;

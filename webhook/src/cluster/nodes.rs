@@ -1,120 +1,40 @@
-//! Decoding, reading and watching nodes.
+//! Reading and watching nodes.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::convert::Infallible;
-use std::sync::Arc;
 
 use k8s_openapi::api::core::v1;
 use kube::api::ListParams;
-use kube::core::{Selector, SelectorExt};
 use lastcall_rules::identity::{self, Index};
-use lastcall_rules::pod::Flag;
-use lastcall_rules::steering::CLOSED_LABEL;
-use lastcall_rules::{Node, Taint, TaintKeys};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use lastcall_rules::node::NodeObject;
+use lastcall_rules::{Node, Removed};
 
 use super::SharedMember;
 use super::api::{ApiError, Lane, resource};
 use super::watch::{PAGE_SIZE, Store, Watcher};
 
-/// What it takes to reduce a Node to its facts.
-pub struct NodeScope {
-    /// The nodes that are not in audit mode. `None` if all are.
-    pub enforced: Option<Selector>,
-    pub taints: TaintKeys,
-}
-
-impl NodeScope {
-    pub fn enforces(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.enforced.as_ref().is_some_and(|selector| selector.matches(labels))
-    }
-}
-
-/// A Node as the API server sends it, less everything that lastcall does not use.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct NodeObject {
-    metadata: Metadata,
-    spec: Spec,
-    status: Status,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    conditions: Vec<Condition>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Condition {
-    #[serde(rename = "type")]
-    kind: Box<str>,
-    status: Box<str>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    name: String,
-    uid: Box<str>,
-    resource_version: Box<str>,
-    deletion_timestamp: Option<IgnoredAny>,
-    labels: BTreeMap<String, String>,
-    annotations: Annotations,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Annotations {
-    #[serde(rename = "lastcall.internal/ungated")]
-    ungated: Option<Flag>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Spec {
-    #[serde(rename = "providerID")]
-    provider_id: Box<str>,
-    unschedulable: bool,
-    taints: Vec<Taint>,
-}
-
-impl NodeObject {
-    pub fn has_labels(&self) -> bool {
-        !self.metadata.labels.is_empty()
-    }
-
-    pub fn into_named(self, scope: &NodeScope) -> (String, Node) {
-        let Self { metadata, spec, status } = self;
-        let node = Node {
-            uid: metadata.uid,
-            resource_version: metadata.resource_version,
-            provider_id: spec.provider_id,
-            taints: spec.taints.into_iter().filter(|t| scope.taints.kind_of(t).is_some()).collect(),
-            closed_label: metadata.labels.get(CLOSED_LABEL).map(|value| value.as_str().into()),
-            cordoned: spec.unschedulable,
-            ready: status.conditions.iter().any(|c| &*c.kind == "Ready" && &*c.status == "True"),
-            deleting: metadata.deletion_timestamp.is_some(),
-            ungated: metadata.annotations.ungated == Some(Flag::True),
-            enforced: scope.enforces(&metadata.labels),
-        };
-        (metadata.name, node)
-    }
-}
-
 #[derive(Clone)]
 pub struct NodeReader {
     pub lane: Lane,
-    pub scope: Arc<NodeScope>,
+    pub member: SharedMember,
 }
 
 impl NodeReader {
     /// A consistent read.
     pub async fn read(&self, name: &str) -> Result<Option<Node>, ApiError> {
         let object: Option<NodeObject> = self.lane.get(&resource::<v1::Node>(None), name).await?;
-        Ok(object.map(|object| object.into_named(&self.scope).1))
+        Ok(object.map(|object| object.facts(&self.member.config)))
+    }
+
+    /// Anyone who can reach this port can make a review up. Only one whose old node is a stored
+    /// version, the watched or the newest, may close it or learn its pods' names.
+    pub async fn stored(&self, name: &str, old: &Node) -> Result<Option<Node>, ApiError> {
+        let same =
+            |node: &Node| node.uid == old.uid && node.resource_version == old.resource_version;
+        match self.member.with(|member, _| member.nodes.get(name).cloned()).filter(same) {
+            Some(watched) => Ok(Some(watched)),
+            None => Ok(self.read(name).await?.filter(same)),
+        }
     }
 }
 
@@ -173,7 +93,7 @@ impl NodeDirectory {
     pub async fn listed(&self, wanted: &Wanted) -> Result<Index<Identity>, ApiError> {
         let mut found = Vec::new();
         let each = |NodeObject { metadata, spec, .. }| {
-            let (uid, provider_id) = (metadata.uid.into(), spec.provider_id.into());
+            let (uid, provider_id) = (metadata.uid, spec.provider_id);
             found.extend(
                 Some(Identity { name: metadata.name, uid, provider_id })
                     .filter(|node| wanted.may_mean(node)),
@@ -189,20 +109,18 @@ impl NodeDirectory {
 pub async fn follow(
     watcher: Watcher,
     member: SharedMember,
-    scope: Arc<NodeScope>,
-    changed: impl Fn(&str, Option<Node>),
+    changed: impl Fn(&str, Option<Removed>),
 ) -> Infallible {
-    let store = NodeStore { member, scope, changed };
+    let store = NodeStore { member, changed };
     watcher.keep(&resource::<v1::Node>(None), ListParams::default(), store).await
 }
 
 struct NodeStore<F> {
     member: SharedMember,
-    scope: Arc<NodeScope>,
     changed: F,
 }
 
-impl<F: Fn(&str, Option<Node>)> Store for NodeStore<F> {
+impl<F: Fn(&str, Option<Removed>)> Store for NodeStore<F> {
     type Object = NodeObject;
     const WHAT: &'static str = "nodes";
 
@@ -215,15 +133,15 @@ impl<F: Fn(&str, Option<Node>)> Store for NodeStore<F> {
     }
 
     fn apply(&mut self, object: NodeObject) {
-        let (name, node) = object.into_named(&self.scope);
-        let replaced = self.member.with(|member, now| member.nodes.apply(&name, node, now.moment));
+        let (node, name) = (object.facts(&self.member.config), object.metadata.name);
+        let replaced = self.member.with(|member, now| member.nodes.apply(&name, node, now.wall));
         (self.changed)(&name, replaced);
     }
 
     fn end_list(&mut self) {
-        let gone = self.member.with(|member, _| {
+        let gone = self.member.with(|member, now| {
             member.nodes_loaded();
-            member.nodes.end_relist()
+            member.nodes.end_relist(now.wall)
         });
         for (name, node) in gone {
             (self.changed)(&name, Some(node));
@@ -232,6 +150,6 @@ impl<F: Fn(&str, Option<Node>)> Store for NodeStore<F> {
 
     fn delete(&mut self, object: NodeObject) {
         let name = object.metadata.name;
-        (self.changed)(&name, self.member.with(|member, _| member.nodes.remove(&name)));
+        (self.changed)(&name, self.member.with(|member, now| member.nodes.remove(&name, now.wall)));
     }
 }

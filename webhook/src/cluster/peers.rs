@@ -18,7 +18,7 @@ use super::SharedMember;
 use super::api::{ApiError, Lane, Outage, resource};
 use super::batch::SharedRead;
 use super::lease::LeaseObject;
-use super::membership::Held;
+use super::membership::OwnLease;
 use super::watch::{Store, Watcher};
 use crate::sync::lock;
 
@@ -72,7 +72,7 @@ impl Roster {
     pub async fn reap(
         self: Arc<Self>,
         lane: Lane,
-        own: watch::Receiver<Option<Held>>,
+        own: watch::Receiver<Option<OwnLease>>,
     ) -> Infallible {
         let mut outage = Outage::of("delete a dead member's Lease");
         loop {
@@ -118,12 +118,12 @@ impl Store for PeerStore<'_> {
 
     fn apply(&mut self, lease: LeaseObject) {
         let Roster { member, watched, .. } = self.roster;
-        let info = lease.info();
+        let info = lease.timings();
         let peer = Peer {
             uid: lease.metadata.uid.clone(),
             resource_version: Self::version(&lease).to_owned(),
-            lease_duration: stated(info.lease_duration_millis, member.settings.lease_duration),
-            commit_bound: stated(info.commit_bound_millis, member.settings.commit_bound),
+            lease_duration: stated(info.lease_duration_millis, member.config.lease_duration),
+            commit_bound: stated(info.commit_bound_millis, member.config.commit_bound),
         };
         let name = lease.metadata.name;
         lock(watched).observe(&name, peer, member.moment());

@@ -86,6 +86,8 @@ impl Watcher {
                     if std::mem::replace(&mut has_listed, true) {
                         tracing::info!("listed {} again, as the watch had expired", S::WHAT);
                     }
+                    // Whoever has seen enough in the list can stop before a watch is opened.
+                    tokio::task::yield_now().await;
                 }
                 Ok(()) => {
                     outage.worked();

@@ -3,13 +3,14 @@
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use k8s_openapi::ByteString;
+use lastcall_rules::taint_gate::RETRY_AFTER;
 use lastcall_rules::text::plain;
 use serde::Serialize;
 use serde_json::{Value, json};
 use strum::IntoEnumIterator;
 
-use crate::audit::metrics::Decision;
 use crate::http::{Cause, Refusal};
+use crate::recorder::metrics::Decision;
 
 const MAX_MESSAGE_BYTES: usize = 1024;
 /// The API server may cut a warning that is longer.
@@ -32,10 +33,12 @@ pub enum Effect {
     /// Allowed, with a patch.
     Change,
     Deny,
-    /// A conflict, which Cluster Autoscaler retries.
+    /// A conflict, which the autoscalers retry.
     AskAgain,
-    /// Too many requests, which Karpenter and every drain retry.
+    /// Too many requests, which every drain retries.
     Hold,
+    /// The same with `Retry-After`, which client-go retries without telling its caller.
+    RetryAfter,
     /// The webhook's failure policy decides.
     Unavailable,
 }
@@ -47,8 +50,8 @@ impl Effect {
             Self::Change if enforced => Decision::Changed,
             Self::Change => Decision::WouldChange,
             Self::Deny if enforced => Decision::Denied,
-            Self::AskAgain | Self::Hold if enforced => Decision::Held,
-            Self::Deny | Self::AskAgain | Self::Hold => Decision::WouldDeny,
+            Self::AskAgain | Self::Hold | Self::RetryAfter if enforced => Decision::Held,
+            Self::Deny | Self::AskAgain | Self::Hold | Self::RetryAfter => Decision::WouldDeny,
             Self::Unavailable => Decision::Unavailable,
         }
     }
@@ -123,9 +126,11 @@ impl<R: Reason> Answer<R> {
         }
         let (code, status) = match reason.effect() {
             Effect::AskAgain => (409, "Conflict"),
-            Effect::Hold => (429, "TooManyRequests"),
+            Effect::Hold | Effect::RetryAfter => (429, "TooManyRequests"),
             _ => (403, "Forbidden"),
         };
+        let details = (reason.effect() == Effect::RetryAfter)
+            .then(|| json!({"retryAfterSeconds": RETRY_AFTER.as_secs()}));
         let allowed = !matches!(decision, Decision::Denied | Decision::Held);
         let explains = !message.is_empty();
         let warnings = warning.iter().chain(Some(&message).filter(|_| allowed && explains));
@@ -138,7 +143,9 @@ impl<R: Reason> Answer<R> {
         Ok(respond(Body {
             uid,
             allowed,
-            status: (!allowed).then(|| json!({"code": code, "reason": status, "message": message})),
+            status: (!allowed).then(
+                || json!({"code": code, "reason": status, "message": message, "details": details}),
+            ),
             warnings: warnings.map(|warning| plain(warning, MAX_WARNING_BYTES)).collect(),
             audit_annotations: explains.then(annotations),
             patch_type: patch.is_some().then_some("JSONPatch"),

@@ -1,34 +1,41 @@
-//! The eviction gate: holds the eviction of a job from a draining node until the job has finished.
+//! The eviction gate: holds the eviction of a job, and of what it depends on, from a node that is
+//! going, until the job has finished.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use lastcall_api::{Happening, RecordEntry};
-use lastcall_rules::patience::{LET_FINISH_ANNOTATION, LetFinish, may_wait_for_jobs};
+use lastcall_rules::departure::Way;
+use lastcall_rules::marks::{LET_FINISH_ANNOTATION, LetFinish};
+use lastcall_rules::outlook::{Around, Neighbours, Wait, WaitRule};
 use lastcall_rules::text::plain;
-use lastcall_rules::{Node, Pod, PodId};
+use lastcall_rules::{Config, Departure, Node, Outlook, Pod, PodId, TaintKind, outlook};
+use moka::sync::Cache;
 use serde::Deserialize;
 use strum::{EnumIter, IntoStaticStr};
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::answer::{self, Effect};
 use super::review::Request;
 use super::{Answer, Gate, Review, Subject};
-use crate::audit::metrics::Decision;
-use crate::audit::{About, Audit, Event, EventReason};
-use crate::cluster::api::Lane;
-use crate::cluster::jobs::Jobs;
-use crate::cluster::nodes::{NodeReader, NodeScope};
+use crate::cluster::api::{ApiError, Lane};
+use crate::cluster::namespaces::Namespaces;
+use crate::cluster::node_pods::NodePods;
+use crate::cluster::nodes::NodeReader;
+use crate::cluster::programs::Programs;
 use crate::cluster::{SharedMember, pods};
 use crate::http::Refusal;
+use crate::recorder::{About, Event, EventReason, Recorder};
 use crate::reports::held::HeldJobs;
 
 /// For all of an eviction's reads together. The webhook's timeout is 3 s.
-const READ_DEADLINE: Duration = Duration::from_millis(2500);
-/// Evictions that wait for a read. More pass unchecked.
+const READ_DEADLINE: Duration = Duration::from_secs(2);
+/// Evictions that wait for a read. More are answered as if it had failed.
 static WAITING: Semaphore = Semaphore::const_new(512);
+const MAX_REPORTED: u64 = 20_000;
+const REPORTED_FOR: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter, IntoStaticStr)]
 pub enum Reason {
@@ -36,14 +43,17 @@ pub enum Reason {
     NodeNotDraining,
     /// The eviction passes unchecked.
     Unknown,
+    #[strum(serialize = "Unknown")]
+    UnknownAndHeld,
     JobRunning,
+    NeededByJob,
 }
 
 impl answer::Reason for Reason {
     fn effect(self) -> Effect {
         match self {
             Self::NotWaitedFor | Self::NodeNotDraining | Self::Unknown => Effect::Allow,
-            Self::JobRunning => Effect::Hold,
+            Self::UnknownAndHeld | Self::JobRunning | Self::NeededByJob => Effect::Hold,
         }
     }
 }
@@ -76,7 +86,7 @@ struct DeleteOptions {
 impl Subject for Eviction {
     type Object = Object;
 
-    fn of(request: &mut Request<'_, Object>, _: &NodeScope) -> Result<Option<Self>, Refusal> {
+    fn of(request: &mut Request<'_, Object>, _: &Config) -> Result<Option<Self>, Refusal> {
         if !request.is("CREATE", ["", "pods", "eviction"]) {
             return Ok(None);
         }
@@ -102,9 +112,35 @@ pub struct EvictionGate {
     pub member: SharedMember,
     pub lane: Lane,
     pub nodes: NodeReader,
-    pub jobs: Jobs,
+    pub pods: Arc<NodePods>,
+    pub namespaces: Arc<Namespaces>,
+    pub programs: Programs,
     pub held: Arc<HeldJobs>,
-    pub audit: Arc<Audit>,
+    pub recorder: Arc<Recorder>,
+    pub reported: Reported,
+}
+
+/// The UIDs of the pods whose hold is on record, so that a retry adds nothing to it.
+pub struct Reported(Cache<String, ()>);
+
+impl Default for Reported {
+    fn default() -> Self {
+        Self(Cache::builder().max_capacity(MAX_REPORTED).time_to_idle(REPORTED_FOR).build())
+    }
+}
+
+/// A pod and what becomes of it.
+struct Judged {
+    pod: Arc<Pod>,
+    /// With the outlook where lastcall enforces. `None` if the pod's node is not going.
+    departure: Option<(Departure, Outlook)>,
+}
+
+impl Judged {
+    fn hold(&self) -> Option<(&Departure, Wait)> {
+        let (departure, outlook) = self.departure.as_ref()?;
+        Some((departure, outlook.holds_eviction()?))
+    }
 }
 
 impl Gate for EvictionGate {
@@ -114,91 +150,152 @@ impl Gate for EvictionGate {
     type Reason = Reason;
 
     async fn decide(&self, review: &Review<Eviction>) -> Answer<Reason> {
+        let (id, deadline) = (&review.subject.pod, Instant::now() + READ_DEADLINE);
+        let program = self.programs.of(review.sender.as_ref()).await;
+        let interrupts = program.is_some_and(|it| it.remover.kind == TaintKind::Involuntary);
+        let remembered = match self.pods.find(id) {
+            Some(pod) => timeout_at(deadline, self.judge(review, pod, None, interrupts)).await.ok(),
+            None => None,
+        };
+        let remembered = remembered.and_then(Result::ok);
+        if let Some(judged) = remembered.as_ref().filter(|judged| judged.hold().is_some()) {
+            return self.answer(review, judged);
+        }
+        // An eviction cannot be taken back, so memory alone lets none through while reads work.
         let why = match WAITING.try_acquire() {
-            Ok(_place) => match timeout(READ_DEADLINE, self.check(review)).await {
-                Ok(Ok(answer)) => return answer,
+            Ok(_place) => match timeout_at(deadline, Box::pin(self.read(review, interrupts))).await
+            {
+                Ok(Ok(Some(judged))) => return self.answer(review, &judged),
+                Ok(Ok(None)) => return Reason::NotWaitedFor.into(),
                 Ok(Err(error)) => error.to_string(),
                 Err(_) => "it could not be read in time".to_owned(),
             },
             Err(_) => "too many evictions are being checked at once".to_owned(),
         };
-        let pod = &review.subject.pod;
-        Answer::new(
-            Reason::Unknown,
-            &format!("eviction allowed, but lastcall could not check pod {pod}: {why}"),
-        )
+        let why = format!("lastcall could not check pod {id}: {why}");
+        match remembered {
+            Some(judged) => self.answer(review, &judged),
+            None if !interrupts && self.member.config.holds_unchecked_evictions(&id.namespace) => {
+                Answer::new(Reason::UnknownAndHeld, &format!("eviction held: {why}. Try again"))
+            }
+            None => Answer::new(Reason::Unknown, &format!("eviction allowed, but {why}")),
+        }
     }
 }
 
 impl EvictionGate {
-    async fn check(&self, review: &Review<Eviction>) -> anyhow::Result<Answer<Reason>> {
-        let Some(pod) = pods::read(&self.lane, &review.subject.pod).await? else {
-            return Ok(Reason::NotWaitedFor.into());
-        };
-        let answer = match self.jobs.waits_until(&pod).await? {
-            None => Reason::NotWaitedFor.into(),
-            Some(until) => match self.draining(&pod.spec.node_name).await? {
-                None => Reason::NodeNotDraining.into(),
-                Some(node) => self.hold(&pod, until, node.enforced, review.dry_run),
-            },
-        };
-        if !review.dry_run && answer.decision() != Decision::Held {
-            self.record_eviction(&pod, &review.user);
-        }
-        Ok(Answer { warning: self.warn_of_annotation(&pod, review.dry_run), ..answer })
+    async fn read(
+        &self,
+        review: &Review<Eviction>,
+        interrupts: bool,
+    ) -> Result<Option<Judged>, ApiError> {
+        let Some(pod) = pods::read(&self.lane, &review.subject.pod).await? else { return Ok(None) };
+        let name = &pod.spec.node_name;
+        let is_going =
+            self.member.with(|member, _| member.nodes.get(name).is_some_and(|it| !it.looks_open()));
+        // The cordon may be only milliseconds old.
+        let node = if is_going { None } else { self.nodes.read(name).await? };
+        self.judge(review, Arc::new(pod), node, interrupts).await.map(Some)
     }
 
-    /// Only those that are part of a scale-down. A disruption budget may yet refuse it.
-    fn record_eviction(&self, pod: &Pod, user: &str) {
+    /// `node` is a newer reading than the watch has, if there is one.
+    async fn judge(
+        &self,
+        review: &Review<Eviction>,
+        pod: Arc<Pod>,
+        node: Option<Node>,
+        interrupts: bool,
+    ) -> Result<Judged, ApiError> {
+        let (name, config) = (&pod.spec.node_name, &self.member.config);
+        let departure = self.member.with(|member, now| {
+            if !review.dry_run {
+                member.nodes.renew(name, now.wall);
+            }
+            let departure = match &node {
+                Some(node) => member.nodes.departure_as_read(name, node, now.wall),
+                None => member.nodes.departure(name, now.wall),
+            }?;
+            // With a taint, such a drainer says itself that the node is interrupted.
+            if interrupts && !review.dry_run && departure.way == Way::Cordon {
+                member.nodes.interrupt(name, now.wall);
+            }
+            Some(Departure { interrupted: departure.interrupted || interrupts, ..departure })
+        });
+        let Some(departure) = departure else { return Ok(Judged { pod, departure: None }) };
+        if !review.dry_run {
+            self.pods.follow(name);
+        }
+        let (enforcing, now) = (departure.with_enforcement(true), Timestamp::now());
+        let mut around = Around { namespace: self.namespaces.of(&pod), ..Around::default() };
+        if pod.serves_its_neighbours() && enforcing.may_wait_for_jobs(config) {
+            let pods = self.pods.on(name).await?;
+            around.neighbours =
+                Neighbours::of(config, &enforcing, self.namespaces.of_each(&pods), now);
+        }
+        let outlook = outlook(config, &enforcing, &pod, around, now);
+        Ok(Judged { pod, departure: Some((departure, outlook)) })
+    }
+
+    fn answer(&self, review: &Review<Eviction>, judged: &Judged) -> Answer<Reason> {
+        let Judged { pod, departure } = judged;
+        let answer = match judged.hold() {
+            Some((departure, wait)) => self.hold(pod, wait, departure.enforced, review.dry_run),
+            None if departure.is_none() => Reason::NodeNotDraining.into(),
+            None => Reason::NotWaitedFor.into(),
+        };
+        let is_allowed = judged.hold().is_none() || !answer.enforced;
+        if let Some((departure, _)) = departure.as_ref().filter(|_| is_allowed && !review.dry_run) {
+            self.record_eviction(pod, departure, &review.user);
+        }
+        Answer { warning: self.warn_of_annotation(pod, review.dry_run), ..answer }
+    }
+
+    /// A disruption budget may yet refuse it.
+    fn record_eviction(&self, pod: &Pod, departure: &Departure, user: &str) {
         let (name, now) = (&pod.spec.node_name, Timestamp::now());
-        let node = self.member.with(|member, _| member.nodes.get(name).cloned());
-        let is_running = pod.metadata.deletion_timestamp.is_none()
-            && self.member.settings.workload.is_workload(pod, now);
-        if let Some(node) = node.filter(|node| is_running && !node.looks_open()) {
+        if !pod.is_terminating() && self.member.config.workload.is_workload(pod, now) {
             self.held.evicted(&pod.id());
             let message = format!("the eviction of pod {} from node {name} was allowed", pod.id());
             let entry = RecordEntry {
                 requester: Some(plain(user, 256)),
-                taint: node.taints.first().map(|taint| taint.key.clone()),
+                taint: departure.taint().map(|taint| taint.key.clone()),
                 ..RecordEntry::new(Happening::PodEvicted, name, &message, now)
             };
-            self.audit.record.note(entry.about([pod.into()], 1));
+            self.recorder.record.note(entry.about([pod.into()], 1));
         }
     }
 
-    async fn draining(&self, name: &str) -> anyhow::Result<Option<Node>> {
-        let waits = |node: &Node| may_wait_for_jobs(node, &self.member.settings.taints);
-        match self.member.with(|member, _| member.nodes.get(name).cloned()).filter(waits) {
-            Some(watched) => Ok(Some(watched)),
-            // The cordon may be only milliseconds old.
-            None => Ok(self.nodes.read(name).await?.filter(waits)),
-        }
-    }
-
-    fn hold(&self, pod: &Pod, until: Timestamp, enforced: bool, dry_run: bool) -> Answer<Reason> {
-        let (id, node) = (pod.id(), &pod.spec.node_name);
+    fn hold(&self, pod: &Pod, wait: Wait, enforced: bool, dry_run: bool) -> Answer<Reason> {
+        let (id, node, Wait { until, rule }) = (pod.id(), &pod.spec.node_name, wait);
         let owner =
             pod.controller().map(|owner| plain(&format!(" of {} {}", owner.kind, owner.name), 320));
-        let why = format!(
-            "node {node} waits for pod {id}{} to finish, until {until:.0} at the latest",
-            owner.unwrap_or_default()
-        );
+        let who = format!("pod {id}{}", owner.unwrap_or_default());
+        let (reason, why) = if rule == WaitRule::Dependency {
+            (Reason::NeededByJob, format!("node {node} waits for a job that may need {who}"))
+        } else {
+            (Reason::JobRunning, format!("node {node} waits for {who} to finish"))
+        };
+        let why = format!("{why}, until {until:.0} at the latest");
         let answer = if enforced {
             let advice = format!("To evict it now, annotate it {LET_FINISH_ANNOTATION}=false");
-            Answer::new(Reason::JobRunning, &format!("eviction held: {why}. {advice}"))
+            Answer::new(reason, &format!("eviction held: {why}. {advice}"))
         } else {
             let message =
                 format!("lastcall would have held this eviction, but is in audit mode: {why}");
-            Answer::audited(Reason::JobRunning, &message)
+            Answer::audited(reason, &message)
         };
-        if !dry_run {
-            if enforced {
-                self.held.hold(&id, node, until);
-            }
+        if !dry_run && self.reported.0.entry_by_ref(&pod.metadata.uid).or_default().is_fresh() {
             let event =
                 Event::new(EventReason::EvictionHeld, About::Pod(id), node, &answer.message);
             let event = Event { advisory: !enforced, until: Some(until), ..event };
-            self.audit.report(event, [pod.into()], 1);
+            if reason == Reason::NeededByJob {
+                self.recorder.events.push(event, None);
+                return answer;
+            }
+            if enforced {
+                self.held.hold(&pod.id(), node, until);
+            }
+            self.recorder.report(event, [pod.into()], 1);
         }
         answer
     }
@@ -210,14 +307,10 @@ impl EvictionGate {
             "pod {id}: {LET_FINISH_ANNOTATION} is not understood, so the default limit applies. \
              Write true, false, or a duration such as 2h"
         );
-        if !dry_run {
-            let event = Event::new(
-                EventReason::AnnotationNotUnderstood,
-                About::Pod(id),
-                &pod.spec.node_name,
-                &warning,
-            );
-            self.audit.events.push(event, None);
+        let key = format!("annotation of {}", pod.metadata.uid);
+        if !dry_run && self.reported.0.entry(key).or_default().is_fresh() {
+            let (reason, node) = (EventReason::AnnotationNotUnderstood, &pod.spec.node_name);
+            self.recorder.events.push(Event::new(reason, About::Pod(id), node, &warning), None);
         }
         Some(warning)
     }

@@ -1,6 +1,7 @@
 //! The gates. A review takes one way through: decode, ask the rules, record, answer.
 
 mod answer;
+pub mod cordon;
 pub mod deletion;
 pub mod eviction;
 mod node_update;

@@ -1,9 +1,9 @@
 //! An update of a node, as a review.
 
-use lastcall_rules::Node;
+use lastcall_rules::node::NodeObject;
+use lastcall_rules::{Config, Node};
 
 use super::review::{Request, Subject};
-use crate::cluster::nodes::{NodeObject, NodeScope};
 use crate::http::Refusal;
 
 #[derive(Debug)]
@@ -16,16 +16,12 @@ pub struct NodeUpdate {
 impl Subject for NodeUpdate {
     type Object = NodeObject;
 
-    fn of(
-        request: &mut Request<'_, NodeObject>,
-        scope: &NodeScope,
-    ) -> Result<Option<Self>, Refusal> {
+    fn of(request: &mut Request<'_, NodeObject>, config: &Config) -> Result<Option<Self>, Refusal> {
         if !request.is("UPDATE", ["", "nodes", ""]) {
             return Ok(None);
         }
-        let (name, old) = request.old_object()?.into_named(scope);
-        let (_, new) = request.object()?.into_named(scope);
-        Ok(Some(Self { name, old, new }))
+        let (old, new) = (request.old_object()?, request.object()?.facts(config));
+        Ok(Some(Self { old: old.facts(config), new, name: old.metadata.name }))
     }
 
     fn node(&self) -> &str {

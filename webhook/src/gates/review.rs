@@ -2,12 +2,12 @@
 //! mode, so whatever the gates do not need is skipped, at any depth and without recursion.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
-use lastcall_rules::PodId;
+use lastcall_rules::{Config, PodId};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use crate::cluster::nodes::NodeScope;
 use crate::http::{Cause, Refusal};
 
 /// An object is at most 3 MiB, and an update's review holds two.
@@ -19,6 +19,10 @@ const MAX_USER_BYTES: usize = 256;
 pub struct Review<S> {
     pub uid: String,
     pub user: String,
+    /// The pod whose token sent the request, if any.
+    pub sender: Option<PodId>,
+    /// For how long the API server will wait, if it has said so.
+    pub time_left: Option<Duration>,
     pub dry_run: bool,
     pub subject: S,
 }
@@ -31,7 +35,7 @@ pub trait Subject: Sized + Send + Sync {
     /// `None` for a request that the gate does not judge.
     fn of(
         request: &mut Request<'_, Self::Object>,
-        scope: &NodeScope,
+        config: &Config,
     ) -> Result<Option<Self>, Refusal>;
 
     fn node(&self) -> &str;
@@ -50,7 +54,7 @@ pub trait Subject: Sized + Send + Sync {
 impl Subject for () {
     type Object = IgnoredAny;
 
-    fn of(_: &mut Request<'_, IgnoredAny>, _: &NodeScope) -> Result<Option<Self>, Refusal> {
+    fn of(_: &mut Request<'_, IgnoredAny>, _: &Config) -> Result<Option<Self>, Refusal> {
         Ok(None)
     }
 
@@ -118,19 +122,20 @@ fn present<T>(object: &mut Option<Box<T>>, field: &str) -> Result<T, Refusal> {
     object.ok_or_else(|| malformed(format!("request.{field} is missing")))
 }
 
-pub fn decode<S: Subject>(body: &[u8], scope: &NodeScope) -> Result<Review<Option<S>>, Refusal> {
+pub fn decode<S: Subject>(body: &[u8], config: &Config) -> Result<Review<Option<S>>, Refusal> {
     // Checking the whole body at once is much quicker than checking each string in it.
     let body = str::from_utf8(body).map_err(malformed)?;
     let Envelope { mut request } = serde_json::from_str(body).map_err(malformed)?;
     if request.uid.is_empty() || request.uid.len() > MAX_UID_BYTES {
         return Err(malformed(format!("request.uid must have 1 to {MAX_UID_BYTES} bytes")));
     }
-    let subject = S::of(&mut request, scope)?;
+    let subject = S::of(&mut request, config)?;
     let dry_run = request.is_dry_run() || subject.as_ref().is_some_and(S::is_dry_run);
+    let sender = request.sender();
     let mut user = request.user_info.username;
     user.truncate(user.floor_char_boundary(MAX_USER_BYTES));
     user.shrink_to_fit();
-    Ok(Review { uid: request.uid, user, dry_run, subject })
+    Ok(Review { uid: request.uid, user, sender, time_left: None, dry_run, subject })
 }
 
 impl<Object> Request<'_, Object> {
@@ -158,13 +163,14 @@ impl<Object> Request<'_, Object> {
     }
 
     /// The pod whose token sent the request, if any.
-    pub fn creator(&mut self) -> Option<PodId> {
+    pub fn sender(&self) -> Option<PodId> {
         let account = self.user_info.username.strip_prefix("system:serviceaccount:")?;
-        let extra = self.user_info.extra.take()?;
+        let extra = self.user_info.extra.as_ref()?;
+        let short = |text: &str| (text.len() <= MAX_USER_BYTES).then(|| text.into());
         Some(PodId {
-            namespace: account.split_once(':')?.0.into(),
-            name: extra.pod_name?.pop()?,
-            uid: Some(extra.pod_uid?.pop()?),
+            namespace: short(account.split_once(':')?.0)?,
+            name: short(extra.pod_name.as_ref()?.last()?)?,
+            uid: Some(short(extra.pod_uid.as_ref()?.last()?)?),
         })
     }
 }

@@ -1,6 +1,6 @@
 use std::fmt::Debug;
 
-use lastcall_rules::TaintKeys;
+use lastcall_rules::Config;
 use lastcall_rules::placement::{Placement, Route};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -8,12 +8,11 @@ use serde_json::{Value, json};
 use super::node_update::NodeUpdate;
 use super::placement::is_canary;
 use super::review::{self, Subject};
-use crate::cluster::nodes::NodeScope;
 use crate::http::{Cause, Refusal};
 
 fn decode<S: Subject>(body: &[u8]) -> Result<Option<S>, Refusal> {
-    let scope = NodeScope { enforced: None, taints: TaintKeys::default() };
-    review::decode(body, &scope).map(|review| review.subject)
+    let config = Config::default();
+    review::decode(body, &config).map(|review| review.subject)
 }
 
 /// Decodes as one of the gates does, and shows the result.

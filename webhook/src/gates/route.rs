@@ -7,15 +7,16 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use axum::routing::post;
+use lastcall_rules::Config;
+use lastcall_rules::text::go_duration;
 use strum::IntoEnumIterator;
 
 use super::answer::{self, Reason};
 use super::review::{self, MAX_REVIEW_BYTES, Review};
 use super::{Gate, Subject};
-use crate::audit::metrics::{Decision, GateMetrics};
-use crate::audit::{Admission, Audit};
-use crate::cluster::nodes::NodeScope;
-use crate::http::{BodyBudget, Cause, Refusal, Stranger};
+use crate::http::{BodyBudget, Cause, Refusal, UnverifiedClient};
+use crate::recorder::metrics::{Decision, GateMetrics};
+use crate::recorder::{Admission, Recorder};
 
 /// The API server waits 3 s for an answer, and some of that passes before a review gets here.
 const SURELY_IN_TIME: Duration = Duration::from_millis(2500);
@@ -23,20 +24,20 @@ const SURELY_IN_TIME: Duration = Duration::from_millis(2500);
 pub struct Gates {
     routes: Router,
     bodies: Arc<BodyBudget>,
-    scope: Arc<NodeScope>,
-    audit: Arc<Audit>,
+    config: Arc<Config>,
+    recorder: Arc<Recorder>,
 }
 
 struct Route<G> {
     gate: G,
     bodies: Arc<BodyBudget>,
-    scope: Arc<NodeScope>,
+    config: Arc<Config>,
     metrics: GateMetrics,
 }
 
 impl Gates {
-    pub fn new(scope: Arc<NodeScope>, audit: Arc<Audit>) -> Self {
-        Self { routes: Router::new(), bodies: Arc::default(), scope, audit }
+    pub fn new(config: Arc<Config>, recorder: Arc<Recorder>) -> Self {
+        Self { routes: Router::new(), bodies: Arc::default(), config, recorder }
     }
 
     pub fn with<G: Gate>(mut self, gate: G) -> Self {
@@ -46,8 +47,8 @@ impl Gates {
         let route = Route {
             gate,
             bodies: Arc::clone(&self.bodies),
-            scope: Arc::clone(&self.scope),
-            metrics: self.audit.metrics.of_gate(G::NAME, answers),
+            config: Arc::clone(&self.config),
+            metrics: self.recorder.metrics.of_gate(G::NAME, answers),
         };
         self.routes = self.routes.route(G::PATH, post(admit::<G>).with_state(Arc::new(route)));
         self
@@ -62,27 +63,29 @@ async fn admit<G: Gate>(
     State(route): State<Arc<Route<G>>>,
     request: Request,
 ) -> Result<Response, Refusal> {
-    if request.extensions().get::<Stranger>().is_some() {
+    if request.extensions().get::<UnverifiedClient>().is_some() {
         let message = "this route needs the API server's client certificate";
         return Err(Refusal::new(Cause::Forbidden, message));
     }
     let mut unanswered = Unanswered { gate: Some(&route.gate), since: Instant::now() };
+    let timeout = request.uri().query().and_then(|query| query.strip_prefix("timeout="));
+    let time_left = timeout.and_then(go_duration);
     let body = route.bodies.read(request.into_body(), MAX_REVIEW_BYTES).await?;
     let started = Instant::now();
-    let review = review::decode::<G::Subject>(&body, &route.scope);
+    let review = review::decode::<G::Subject>(&body, &route.config);
     if let (Err(_), Some(reason)) = (&review, G::UNREADABLE) {
-        let uid = review::decode::<()>(&body, &route.scope)?.uid;
+        let uid = review::decode::<()>(&body, &route.config)?.uid;
         route.metrics.count(Decision::Allowed, reason.into(), started.elapsed());
         return Ok(answer::pass(&uid));
     }
     // A decision may wait for the API server, and must not hold the body meanwhile.
     drop(body);
-    let Review { uid, user, dry_run, subject } = review?;
+    let Review { uid, user, sender, dry_run, subject, .. } = review?;
     let Some(subject) = subject else {
         unanswered.gate = None;
         return Ok(answer::pass(&uid));
     };
-    let review = Review { uid, user, dry_run, subject };
+    let review = Review { uid, user, sender, time_left, dry_run, subject };
 
     let answer = route.gate.decide(&review).await;
     // An allowed placement is in the ledger. A denial that comes too late is in nothing.

@@ -3,12 +3,12 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::Health;
-use crate::audit::metrics::Reading;
+use crate::recorder::metrics::Reading;
 
 pub fn read(health: &Health) -> Vec<Reading> {
     let count = |count: usize| f64::from(u32::try_from(count).unwrap_or(u32::MAX));
     let mut gauges = health.member.with(|member, now| {
-        let now = now.moment;
+        let (wall, now) = (now.wall, now.moment);
         vec![
             (
                 "ledger_entries",
@@ -22,17 +22,27 @@ pub fn read(health: &Health) -> Vec<Reading> {
             ),
             (
                 "closed_nodes",
-                "Nodes closed by a taint or a clearance",
-                count(member.closed_node_count(now)),
+                "Nodes closed by a taint, a cordon or a clearance",
+                count(member.closed_node_count(wall)),
             ),
             (
                 "stuck_taints",
                 "Nodes with a taint past its maximum age",
-                count(member.stuck(now).count()),
+                count(member.stuck(wall).count()),
+            ),
+            (
+                "unreadable_stamps",
+                "Nodes that are parked because their stamp cannot be read",
+                count(member.nodes.with_unreadable_stamps(wall).count()),
+            ),
+            (
+                "unseen_terminations",
+                "Nodes terminated in a row without the deletion gate being asked, up to 20",
+                count(member.nodes.unseen_terminations().len()),
             ),
         ]
     });
-    let streaks = &health.audit.streaks;
+    let streaks = &health.recorder.streaks;
     let members = health.roster.watched().len();
     let unplaced = health.unplaced.longest(health.member.moment());
     let longest_wait = Duration::from_secs(unplaced.first().map_or(0, |pod| pod.seconds));
@@ -47,6 +57,12 @@ pub fn read(health: &Health) -> Vec<Reading> {
             "unplaced_pods",
             "Pods that were denied a node and still have none",
             count(health.unplaced.count()),
+        ),
+        ("held_jobs", "Jobs that are waited for now", count(health.waits.now().jobs)),
+        (
+            "marking_failing",
+            "1 while nodes cannot be stamped or labelled",
+            health.marker.error().is_some().into(),
         ),
         ("members", "Members that hold a Lease", count(members)),
         (

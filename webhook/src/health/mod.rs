@@ -4,24 +4,24 @@ mod gauges;
 mod probes;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use lastcall_api::{Gates, MemberInfo};
+use lastcall_api::MemberInfo;
 use lastcall_certs::Certificates;
 use lastcall_rules::Checks;
 
 pub use self::probes::routes;
-use crate::audit::Audit;
 use crate::clearance::Clearances;
 use crate::cluster::SharedMember;
 use crate::cluster::canary::Canary;
+use crate::cluster::marker::Marker;
 use crate::cluster::membership::Membership;
 use crate::cluster::peers::Roster;
+use crate::cluster::waits::Waits;
 use crate::http::Shutdown;
-use crate::reports::held::HeldJobs;
+use crate::recorder::Recorder;
 use crate::reports::unplaced::Unplaced;
 
-const STUCK_NODES_NAMED: usize = 20;
+const NODES_NAMED: usize = 20;
 
 /// The parts that it reads.
 pub struct Health {
@@ -30,13 +30,12 @@ pub struct Health {
     pub roster: Arc<Roster>,
     pub canary: Arc<Canary>,
     pub clearances: Arc<Clearances>,
-    pub audit: Arc<Audit>,
+    pub recorder: Arc<Recorder>,
     pub unplaced: Arc<Unplaced>,
-    pub held: Arc<HeldJobs>,
+    pub waits: Arc<Waits>,
+    pub marker: Arc<Marker>,
     pub certificates: Certificates,
     pub shutdown: Shutdown,
-    pub audit_mode: bool,
-    pub gates: Gates,
 }
 
 impl Health {
@@ -74,32 +73,32 @@ impl Health {
     }
 
     pub fn describe(&self) -> MemberInfo {
-        let millis =
-            |d: Duration| u64::try_from(d.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
-        let (warm, stuck_nodes) = self.member.with(|member, now| {
-            let stuck = member.stuck(now.moment).take(STUCK_NODES_NAMED);
-            (member.warmth.is_warm(now.moment), stuck.map(|(name, _)| name.to_owned()).collect())
-        });
-        let settings = &self.member.settings;
-        MemberInfo {
+        let waiting = self.waits.now();
+        let info = MemberInfo {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            lease_duration_millis: millis(settings.lease_duration),
-            commit_bound_millis: millis(settings.commit_bound),
-            max_taint_age_millis: millis(settings.max_taint_age),
-            workload: settings.workload,
-            taints: settings.taints.clone(),
-            audit: self.audit_mode,
+            config: (*self.member.config).clone(),
             canary_namespace: self.canary.namespace.clone(),
-            warm,
             leaving: self.shutdown.is_draining(),
             problem: self.problem(),
             canary_error: self.canary.error(),
             certificate: self.certificates.serving_pem(),
             certificate_error: self.certificates.problem(),
-            stuck_nodes,
             unplaced_pods: self.unplaced.longest(self.member.moment()),
-            held_jobs: self.held.longest(),
-            gates: self.gates.clone(),
-        }
+            held_jobs: waiting.longest,
+            held_job_count: waiting.jobs,
+            marking_error: self.marker.error(),
+            ..MemberInfo::default()
+        };
+        self.member.with(|member, now| MemberInfo {
+            warm: member.warmth.is_warm(now.moment),
+            stuck_nodes: named(member.stuck(now.wall).map(|(name, _)| name)),
+            unreadable_nodes: named(member.nodes.with_unreadable_stamps(now.wall)),
+            unseen_terminations: member.nodes.unseen_terminations().clone().into(),
+            ..info
+        })
     }
+}
+
+fn named<'a>(nodes: impl Iterator<Item = &'a str>) -> Vec<String> {
+    nodes.take(NODES_NAMED).map(str::to_owned).collect()
 }

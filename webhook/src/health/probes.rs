@@ -22,14 +22,14 @@ pub fn routes(health: Arc<Health>) -> Router {
 }
 
 async fn metrics(State(health): State<Arc<Health>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, OPENMETRICS)], health.audit.metrics.render(gauges::read(&health)))
+    ([(header::CONTENT_TYPE, OPENMETRICS)], health.recorder.metrics.render(gauges::read(&health)))
 }
 
 /// Fails only when a restart would help. An unreachable API server is no reason to lose the ledger.
 async fn healthz(State(health): State<Arc<Health>>) -> (StatusCode, &'static str) {
-    let patience = Duration::from_secs(60) + health.member.settings.lease_duration;
+    let longest = Duration::from_secs(60) + health.member.config.lease_duration;
     let idle = health.membership.since_last_attempt();
-    answer((idle > patience).then_some("the task that renews the Lease has stalled\n"))
+    answer((idle > longest).then_some("the task that renews the Lease has stalled\n"))
 }
 
 async fn readyz(State(health): State<Arc<Health>>) -> (StatusCode, &'static str) {

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
-use super::Desk;
+use super::HookContext;
 use super::auth::Gatekeeper;
 use crate::cluster::api::{Lane, describe};
 use crate::cluster::nodes::{Identity, Wanted};
@@ -28,7 +28,7 @@ const MAX_CALLS: usize = 256;
 const MAX_UNCHECKED_CALLS: usize = 256;
 
 struct Callback {
-    desk: Desk,
+    context: HookContext,
     auth: Lane,
     gatekeeper: Gatekeeper,
     bodies: BodyBudget,
@@ -50,12 +50,12 @@ struct Ask {
     ttl_seconds: Option<i32>,
 }
 
-pub fn routes(desk: Desk, auth: Lane) -> Router {
+pub fn routes(context: HookContext, auth: Lane) -> Router {
     Router::new()
         .route("/v1/clearances", post(clear))
         .route("/v1/clearances/{name}", delete(release))
         .with_state(Arc::new(Callback {
-            desk,
+            context,
             auth,
             gatekeeper: Gatekeeper::new(),
             bodies: BodyBudget::default(),
@@ -83,14 +83,14 @@ async fn clear(
     State(callback): State<Arc<Callback>>,
     request: Request,
 ) -> Result<(StatusCode, Json<Outcome>), Refusal> {
-    let (desk, (head, body)) = (&callback.desk, request.into_parts());
+    let (context, (head, body)) = (&callback.context, request.into_parts());
     let (user, _place) = callback.enter(&head.headers, "create", None).await?;
     let (spec, provider_id) = decode(&callback.bodies.read(body, MAX_BODY_BYTES).await?, &user)?;
 
     let node = spec.node_name.clone();
     let outcome = tokio::select! {
-        outcome = Box::pin(ask(desk, spec, provider_id)) => outcome?,
-        () = desk.shutdown.closing() => unknown(&node, Reason::NoAnswer, "this replica is leaving; ask again"),
+        outcome = Box::pin(ask(context, spec, provider_id)) => outcome?,
+        () = context.shutdown.closing() => unknown(&node, Reason::NoAnswer, "this replica is leaving; ask again"),
     };
     let status = match outcome.verdict {
         Verdict::Safe => StatusCode::OK,
@@ -132,7 +132,7 @@ fn decode(body: &[u8], user: &str) -> Result<(NodeClearanceSpec, Option<String>)
 }
 
 async fn ask(
-    desk: &Desk,
+    context: &HookContext,
     mut spec: NodeClearanceSpec,
     provider_id: Option<String>,
 ) -> Result<Outcome, Refusal> {
@@ -140,9 +140,9 @@ async fn ask(
         let started = Instant::now();
         let deadline = started + Duration::from_secs(spec.timeout_seconds.unsigned_abs().into());
         let wanted = Wanted::new([&*id]);
-        let mut nodes = desk.nodes.cached(&wanted);
+        let mut nodes = context.nodes.cached(&wanted);
         if matches!(nodes.find_id(&id), Match::None) {
-            nodes = match timeout_at(deadline, desk.nodes.listed(&wanted)).await {
+            nodes = match timeout_at(deadline, context.nodes.listed(&wanted)).await {
                 Ok(Ok(listed)) => listed,
                 Ok(Err(error)) => return Ok(unknown("", Reason::ApiFailed, &error.to_string())),
                 Err(_) => {
@@ -175,15 +175,15 @@ async fn ask(
         }
         let spent = i32::try_from(started.elapsed().as_secs()).unwrap_or(i32::MAX);
         spec.timeout_seconds = spec.timeout_seconds.saturating_sub(spent).max(1);
-    } else if desk.nodes.member.with(|member, _| member.nodes.get(&spec.node_name).is_none()) {
+    } else if context.nodes.member.with(|member, _| member.nodes.get(&spec.node_name).is_none()) {
         // An instance ID is a valid name too.
-        let nodes = desk.nodes.cached(&Wanted::new([&*spec.node_name]));
+        let nodes = context.nodes.cached(&Wanted::new([&*spec.node_name]));
         if let Match::One(node) = nodes.find(&spec.node_name) {
             aim_at(&mut spec, node);
         }
     }
     let node = spec.node_name.clone();
-    match desk.client.clear(spec).await {
+    match context.client.clear(spec).await {
         Ok(outcome) => Ok(outcome),
         Err(Error::Invalid(why)) => Err(malformed(why)),
         Err(error) => Ok(unknown(&node, Reason::ApiFailed, &describe(error))),
@@ -204,7 +204,7 @@ async fn release(
     let name =
         name.ok_or_else(|| Refusal::new(Cause::Malformed, "that is not a clearance's name"))?;
     let (user, _place) = callback.enter(&headers, "delete", Some(&name)).await?;
-    match callback.desk.client.release(&name).await {
+    match callback.context.client.release(&name).await {
         Ok(true) => {
             tracing::info!(clearance = name, user = plain(&user, 256), "clearance released");
             Ok(Json(json!({"name": name, "released": true})))

@@ -9,7 +9,7 @@ use crate::http::Shutdown;
 
 /// What a hook needs to ask for clearances, as any other caller does.
 #[derive(Clone)]
-pub struct Desk {
+pub struct HookContext {
     pub client: lastcall_client::Client,
     pub nodes: NodeDirectory,
     pub shutdown: Shutdown,

@@ -25,7 +25,7 @@ use tower::ServiceExt;
 
 use super::connections::{Connections, MAX_CONNECTIONS, MAX_PER_PEER, Slot};
 use super::tls::Tls;
-use super::{Cause, ClientAuth, Refusal, RefusalCounter, Stranger};
+use super::{Cause, ClientAuth, Refusal, RefusalCounter, UnverifiedClient};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
@@ -167,22 +167,26 @@ impl Server {
         let Some(tls) = &self.tls else { return self.converse(stream, None, &slot).await };
         let tls = Arc::clone(&tls.borrow());
         match timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
-            Ok(Ok((stream, stranger))) => self.converse(stream, stranger, &slot).await,
+            Ok(Ok((stream, unverified))) => self.converse(stream, unverified, &slot).await,
             Ok(Err(error)) => tracing::debug!(%error, "TLS handshake failed"),
             Err(_) => tracing::debug!("TLS handshake timed out"),
         }
     }
 
-    async fn converse<Io>(self: &Arc<Self>, io: Io, stranger: Option<Stranger>, slot: &Slot)
-    where
+    async fn converse<Io>(
+        self: &Arc<Self>,
+        io: Io,
+        unverified: Option<UnverifiedClient>,
+        slot: &Slot,
+    ) where
         Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
         let over_the_limit = slot.is_over_the_limit();
         let used = AtomicBool::new(false);
         let service = service_fn(|mut request: Request<Incoming>| {
             used.store(true, Relaxed);
-            if let Some(stranger) = stranger {
-                request.extensions_mut().insert(stranger);
+            if let Some(unverified) = unverified {
+                request.extensions_mut().insert(unverified);
             }
             Arc::clone(self).answer(request, over_the_limit)
         });

@@ -9,7 +9,7 @@ mod tls;
 pub use body::BodyBudget;
 pub use listener::{Listener, Shutdown};
 pub use refusal::{Cause, Refusal, RefusalCounter};
-pub use tls::{ClientAuth, Stranger};
+pub use tls::{ClientAuth, UnverifiedClient};
 pub(crate) use tls::{Tls, crypto, roots};
 
 pub async fn no_such_route() -> Refusal {

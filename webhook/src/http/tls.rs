@@ -22,7 +22,7 @@ pub struct ClientAuth {
 /// On each request whose connection lacks the client certificate that the listener was told to
 /// expect. The routes decide what that means, as callbacks use tokens on the same port.
 #[derive(Clone, Copy)]
-pub struct Stranger;
+pub struct UnverifiedClient;
 
 #[allow(deprecated, reason = "ring builds without CMake, and kube uses it too")]
 pub fn crypto() -> CryptoProvider {
@@ -89,10 +89,10 @@ impl Tls {
     pub async fn accept(
         &self,
         stream: TcpStream,
-    ) -> std::io::Result<(TlsStream<TcpStream>, Option<Stranger>)> {
+    ) -> std::io::Result<(TlsStream<TcpStream>, Option<UnverifiedClient>)> {
         let stream = self.acceptor.accept(stream).await?;
         let chain = stream.get_ref().1.peer_certificates();
         let known = self.client_auth.as_ref().is_none_or(|auth| auth.recognises(chain));
-        Ok((stream, (!known).then_some(Stranger)))
+        Ok((stream, (!known).then_some(UnverifiedClient)))
     }
 }

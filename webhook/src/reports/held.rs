@@ -6,19 +6,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_api::{Happening, HeldJob, RecordEntry, RecordedPod};
+use lastcall_api::{Happening, RecordEntry, RecordedPod};
 use lastcall_rules::{Pod, PodId};
 use tokio::time::sleep;
 
-use crate::audit::Audit;
 use crate::cluster::api::Lane;
 use crate::cluster::pods;
+use crate::recorder::Recorder;
 use crate::sync::lock;
 
 const CAPACITY: usize = 1000;
 const INTERVAL: Duration = Duration::from_secs(5);
 const READS_PER_INTERVAL: usize = 20;
-const NAMED: usize = 20;
 
 #[derive(Clone)]
 struct Held {
@@ -46,24 +45,11 @@ impl HeldJobs {
         lock(&self.0).retain(|held| held.id != *id);
     }
 
-    /// Those that may take longest.
-    pub fn longest(&self) -> Vec<HeldJob> {
-        let jobs = lock(&self.0);
-        let mut jobs: Vec<&Held> = jobs.iter().collect();
-        jobs.sort_by_key(|held| std::cmp::Reverse(held.until));
-        let name = |held: &Held| HeldJob {
-            pod: held.pod.to_string(),
-            node: held.node.clone(),
-            until: held.until,
-        };
-        jobs.into_iter().take(NAMED).map(name).collect()
-    }
-
     /// `is_draining` says whether a node still exists and is tainted or cordoned.
     pub async fn follow(
         self: Arc<Self>,
         lane: Lane,
-        audit: Arc<Audit>,
+        recorder: Arc<Recorder>,
         is_draining: impl Fn(&str) -> bool,
     ) -> Infallible {
         loop {
@@ -71,7 +57,7 @@ impl HeldJobs {
             let due: Vec<Held> = {
                 let mut jobs = lock(&self.0);
                 let nodes: HashSet<&str> = jobs.iter().map(|held| &*held.node).collect();
-                audit.metrics.node_hold_seconds.inc_by(INTERVAL.as_secs() * nodes.len() as u64);
+                recorder.metrics.node_hold_seconds.inc_by(INTERVAL.as_secs() * nodes.len() as u64);
                 let count = jobs.len().min(READS_PER_INTERVAL);
                 jobs.rotate_left(count);
                 jobs.iter().rev().take(count).cloned().collect()
@@ -79,12 +65,12 @@ impl HeldJobs {
             for held in due {
                 let Ok(pod) = pods::read(&lane, &held.id).await else { continue };
                 let pod = pod.filter(|pod| held.id.is(pod));
-                self.update(&held, pod.as_ref(), is_draining(&held.node), &audit);
+                self.update(&held, pod.as_ref(), is_draining(&held.node), &recorder);
             }
         }
     }
 
-    fn update(&self, held: &Held, pod: Option<&Pod>, is_draining: bool, audit: &Audit) {
+    fn update(&self, held: &Held, pod: Option<&Pod>, is_draining: bool, recorder: &Recorder) {
         let (now, mut jobs) = (Timestamp::now(), lock(&self.0));
         let Some(place) = jobs.iter().position(|known| known.id == held.id) else { return };
         let named = pod.map_or_else(|| held.pod.clone(), RecordedPod::from);
@@ -100,10 +86,10 @@ impl HeldJobs {
                 || (pod.is_finished() && pod.metadata.deletion_timestamp.is_none())
         };
         if pod.map_or(now < held.until, has_finished) {
-            audit.metrics.jobs_finished.inc();
+            recorder.metrics.jobs_finished.inc();
             let message = format!("pod {named} finished while node {} waited for it", held.node);
             let entry = RecordEntry::new(Happening::JobFinished, &held.node, &message, now);
-            audit.record.note(entry.about([named], 1));
+            recorder.record.note(entry.about([named], 1));
         }
     }
 }

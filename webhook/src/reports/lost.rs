@@ -11,11 +11,11 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::audit::{About, Audit, Event, EventReason, Once};
 use crate::clearance::{Clearances, Cover};
 use crate::cluster::SharedMember;
 use crate::cluster::api::ApiError;
 use crate::cluster::pods::{Phases, PodLister};
+use crate::recorder::{About, Event, EventReason, Once, Recorder};
 use crate::supervisor::Supervisor;
 
 const MAX_REMOVALS_WAITING: usize = 5000;
@@ -40,7 +40,7 @@ pub struct Losses {
     member: SharedMember,
     pods: Arc<PodLister>,
     clearances: Arc<Clearances>,
-    audit: Arc<Audit>,
+    recorder: Arc<Recorder>,
     supervisor: Supervisor,
     /// A permit for each removed node whose pods have yet to be listed.
     removals: Arc<Semaphore>,
@@ -52,20 +52,20 @@ impl Losses {
         member: SharedMember,
         pods: Arc<PodLister>,
         clearances: Arc<Clearances>,
-        audit: Arc<Audit>,
+        recorder: Arc<Recorder>,
         supervisor: Supervisor,
     ) -> Self {
         let (removals, listing) =
             (Arc::new(Semaphore::new(MAX_REMOVALS_WAITING)), Semaphore::new(LISTS_AT_ONCE));
-        Self { member, pods, clearances, audit, supervisor, removals, listing }
+        Self { member, pods, clearances, recorder, supervisor, removals, listing }
     }
 
     pub fn node_removed(self: &Arc<Self>, name: &str, node: Node) {
-        self.audit.streaks.forget_node(name);
+        self.recorder.streaks.forget_node(name);
         let (removed, noticed) = (self.member.moment(), Timestamp::now());
         let cover = self.clearances.cover(name, &node, removed);
         let Ok(place) = Arc::clone(&self.removals).try_acquire_owned() else {
-            self.audit.metrics.nodes_removed(cover.is_some()).inc();
+            self.recorder.metrics.nodes_removed(cover.is_some()).inc();
             return warn!(
                 node = name,
                 "too many nodes removed at once to look for this one's pods"
@@ -81,12 +81,12 @@ impl Losses {
                 losses.clearances.cover(&name, &node, removed)
             };
             let (cover, lost) = tokio::join!(cover, losses.list_with_retries(&name, noticed));
-            losses.audit.metrics.nodes_removed(cover.is_some()).inc();
+            losses.recorder.metrics.nodes_removed(cover.is_some()).inc();
             if cover.is_none() {
                 info!(node = name, "node removed without a clearance");
             }
             let removed = format!("node {name} was removed");
-            losses.audit.record.note(entry(
+            losses.recorder.record.note(entry(
                 Happening::NodeRemoved,
                 &name,
                 &node,
@@ -110,7 +110,7 @@ impl Losses {
             let name_is_reused = || member.with(|member, _| member.nodes.get(&name).is_some());
             // Clocks differ, so a pod's time alone must not excuse it: the last pod is the one that matters.
             let was_there = pod.arrived_at().is_none_or(|at| at <= noticed) || !name_is_reused();
-            if was_there && member.settings.workload.is_workload(pod, noticed) {
+            if was_there && member.config.workload.is_workload(pod, noticed) {
                 lost.count += 1;
                 lost.named.extend((lost.named.len() < PODS_NAMED).then(|| (pod.id(), pod.owner())));
             }
@@ -135,7 +135,7 @@ impl Losses {
             Some(Cover { full: false, .. }) => Cleared::ByGate,
             Some(Cover { full: true, .. }) => Cleared::Fully,
         };
-        let cause = Cause::of(node, &self.member.settings.taints, cleared);
+        let cause = Cause::of(node, &self.member.config.taints, cleared);
         let named = cover.as_ref().map(|cover| format!(" (clearance {})", cover.clearance));
         let (count, explanation) =
             (lost.count, format!("{}{}", cause.advice(), named.unwrap_or_default()));
@@ -143,16 +143,16 @@ impl Losses {
         let message =
             format!("node {name} was deleted with {count} workload {pods} on it. {explanation}");
         let event = Event::new(EventReason::WorkloadLost, About::Node, &name, &message);
-        let recorded = lost
+        let pods = lost
             .named
             .iter()
             .map(|(pod, owner)| RecordedPod { owner: owner.clone(), ..pod.into() });
         let entry = entry(Happening::PodLost, &name, node, cover.as_ref(), &message);
         let entry = RecordEntry { cause: Some(cause), ..entry };
-        self.audit.record.note(entry.about(recorded, count.try_into().unwrap_or(usize::MAX)));
-        let audit = Arc::clone(&self.audit);
+        self.recorder.record.note(entry.about(pods, count.try_into().unwrap_or(usize::MAX)));
+        let recorder = Arc::clone(&self.recorder);
         let report = Box::new(move || {
-            audit.metrics.pods_lost(cover.is_some()).inc_by(count);
+            recorder.metrics.pods_lost(cover.is_some()).inc_by(count);
             let clearance = cover.map(|cover| cover.clearance);
             for (pod, owner) in lost.named {
                 let owner = owner.map(|owner| owner.replacen('/', " ", 1));
@@ -168,12 +168,14 @@ impl Losses {
                     clearance,
                     "{message}"
                 );
-                audit
+                recorder
                     .events
                     .push(Event::new(EventReason::PodLost, About::Pod(pod), &name, &message), None);
             }
         });
-        self.audit.events.push_once(event, Once { identity: format!("lost {}", node.uid), report });
+        self.recorder
+            .events
+            .push_once(event, Once { identity: format!("lost {}", node.uid), report });
     }
 }
 

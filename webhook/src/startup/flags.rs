@@ -5,15 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Parser, ValueEnum, value_parser};
-use kube::core::Selector;
-use lastcall_api::{Gates, canary_node};
+use lastcall_api::canary_node;
+use lastcall_rules::config::Gates;
 use lastcall_rules::history::Retention;
-use lastcall_rules::taint_gate::Policy;
-use lastcall_rules::{Settings, TaintKeys, WorkloadRule, text};
+use lastcall_rules::selector::{self, Selector};
+use lastcall_rules::{Config, TaintKeys, WorkloadRule, text};
 use tracing_subscriber::filter::LevelFilter;
-
-use super::selector;
-use crate::cluster::nodes::NodeScope;
 
 /// Keeps Kubernetes scale-downs from killing pods.
 ///
@@ -43,7 +40,7 @@ pub struct Flags {
     #[arg(long, env = "LASTCALL_MODE", default_value = "enforce")]
     pub mode: Mode,
     /// A node label selector. Nodes outside it stay in audit mode
-    #[arg(long, env = "LASTCALL_ENFORCE_ON", default_value = "", value_parser = selector::parse)]
+    #[arg(long, env = "LASTCALL_ENFORCE_ON", default_value = "")]
     pub enforce_on: Selector,
     /// The longest that the API server takes to store a write that it has admitted
     #[arg(long, env = "LASTCALL_COMMIT_BOUND", default_value = "40s", value_parser = protocol_duration)]
@@ -70,16 +67,31 @@ pub struct Flags {
     #[arg(long, env = "LASTCALL_INVOLUNTARY_TAINTS", value_parser = key_list,
           default_value = TaintKeys::default().involuntary.join(","))]
     pub involuntary_taints: KeyList,
+    /// Namespaces that the webhooks leave out
+    #[arg(long, env = "LASTCALL_EXEMPT_NAMESPACES", value_parser = key_list, default_value = "")]
+    pub exempt_namespaces: KeyList,
+    /// Namespaces whose evictions pass when they cannot be checked, as those in lastcall's own do
+    #[arg(long, env = "LASTCALL_CRITICAL_NAMESPACES", value_parser = key_list, default_value = "kube-system")]
+    pub critical_namespaces: KeyList,
+    /// The taint gate's webhook is registered
+    #[arg(long, env = "LASTCALL_TAINT_GATE", default_value_t = true, action = ArgAction::Set)]
+    pub taint_gate: bool,
     /// Refuse a scale-down taint also when the verdict is Unknown
     #[arg(long, env = "LASTCALL_TAINT_GATE_STRICT", default_value_t = false, action = ArgAction::Set)]
     pub taint_gate_strict: bool,
     /// For how long after its arrival an autoscaler may have missed a pod
     #[arg(long, env = "LASTCALL_TAINT_GATE_WINDOW", default_value = "60s", value_parser = duration)]
     pub taint_gate_window: Duration,
-    /// Cluster Autoscaler looks at a node again after its taint, as it does from 1.26
-    #[arg(long, env = "LASTCALL_AUTOSCALER_LOOKS_AGAIN", default_value_t = false, action = ArgAction::Set)]
-    pub autoscaler_looks_again: bool,
-    /// The deletion gate's webhook is registered, so the taint gate may leave pods to it
+    /// Cluster Autoscaler looks at a node again after its taint [default: as its own pod shows]
+    #[arg(long, env = "LASTCALL_AUTOSCALER_LOOKS_AGAIN")]
+    pub autoscaler_looks_again: Option<bool>,
+    /// What is assumed of a Cluster Autoscaler whose pod does not show that
+    #[arg(long, env = "LASTCALL_UNSEEN_AUTOSCALER_LOOKS_AGAIN", default_value_t = false, action = ArgAction::Set)]
+    pub unseen_autoscaler_looks_again: bool,
+    /// A cordon closes a node, and the cordon gate's webhook is registered
+    #[arg(long, env = "LASTCALL_CORDON_GATE", default_value_t = false, action = ArgAction::Set)]
+    pub cordon_gate: bool,
+    /// The deletion gate's webhook is registered
     #[arg(long, env = "LASTCALL_DELETION_GATE", default_value_t = false, action = ArgAction::Set)]
     pub deletion_gate: bool,
     /// Steering's webhooks are registered
@@ -88,18 +100,24 @@ pub struct Flags {
     /// Steer pods that tolerate everything away from cordoned nodes too
     #[arg(long, env = "LASTCALL_STEERING_CORDONED", default_value_t = false, action = ArgAction::Set)]
     pub steering_cordoned: bool,
-    /// The eviction gate's webhook is registered
+    /// Hold the evictions of jobs from nodes that are going
     #[arg(long, env = "LASTCALL_LET_FINISH", default_value_t = false, action = ArgAction::Set)]
     pub let_finish: bool,
     /// Wait for every pod that runs to completion, and not only for annotated ones
     #[arg(long, env = "LASTCALL_LET_FINISH_JOBS", default_value_t = false, action = ArgAction::Set)]
     pub let_finish_jobs: bool,
     /// A namespace label selector that narrows --let-finish-jobs
-    #[arg(long, env = "LASTCALL_LET_FINISH_NAMESPACES", default_value = "", value_parser = selector::parse)]
+    #[arg(long, env = "LASTCALL_LET_FINISH_NAMESPACES", default_value = "")]
     pub let_finish_namespaces: Selector,
-    /// For how long after its start a job is waited for, unless its annotation says otherwise
+    /// For how long after its node has closed a job is waited for, unless its annotation says otherwise
     #[arg(long, env = "LASTCALL_LET_FINISH_LIMIT", default_value = "1h", value_parser = job_duration)]
     pub let_finish_limit: Duration,
+    /// The same on a node that is only cordoned [default: --let-finish-limit]
+    #[arg(long, env = "LASTCALL_LET_FINISH_CORDON_LIMIT", value_parser = job_duration)]
+    pub let_finish_cordon_limit: Option<Duration>,
+    /// Allow an eviction that cannot be checked
+    #[arg(long, env = "LASTCALL_LET_FINISH_FAIL_OPEN", default_value_t = false, action = ArgAction::Set)]
+    pub let_finish_fail_open: bool,
     /// Where canaries are sent: a namespace that exists and is not exempt
     #[arg(long, env = "LASTCALL_CANARY_NAMESPACE", default_value = "default", value_parser = object_name)]
     pub canary_namespace: String,
@@ -155,27 +173,24 @@ pub enum LogFormat {
 pub struct KeyList(Vec<String>);
 
 impl Flags {
-    pub fn node_scope(&self) -> NodeScope {
-        NodeScope {
-            enforced: (self.mode == Mode::Enforce).then(|| self.enforce_on.clone()),
+    pub fn config(&self) -> Config {
+        let own = std::slice::from_ref(&self.namespace);
+        Config {
+            audit: self.mode == Mode::Audit,
+            enforce_on: self.enforce_on.clone(),
+            exempt_namespaces: self.exempt_namespaces.0.clone(),
+            critical_namespaces: [&self.critical_namespaces.0[..], own].concat(),
+            workload: WorkloadRule { priority_cutoff: self.priority_cutoff },
             taints: TaintKeys {
                 terminating: self.terminating_taints.0.clone(),
                 draining: self.draining_taints.0.clone(),
                 involuntary: self.involuntary_taints.0.clone(),
             },
-        }
-    }
-
-    pub fn settings(&self) -> Settings {
-        let scope = self.node_scope();
-        Settings {
-            enforces_unlabelled: scope.enforces(&std::collections::BTreeMap::new()),
-            workload: WorkloadRule { priority_cutoff: self.priority_cutoff },
-            taints: scope.taints,
             commit_bound: self.commit_bound,
             lease_duration: self.lease_duration,
             max_taint_age: self.max_taint_age,
             ledger_capacity: self.ledger_capacity as usize,
+            gates: self.gates(),
         }
     }
 
@@ -183,22 +198,24 @@ impl Flags {
         canary_node(&self.namespace, self.certificates.service_name())
     }
 
-    pub fn taint_policy(&self) -> Policy {
-        Policy {
-            autoscaler_looks_again: self.autoscaler_looks_again,
-            deletion_gate: self.deletion_gate,
-            window: self.taint_gate_window,
-        }
-    }
-
-    pub fn gates(&self) -> Gates {
+    fn gates(&self) -> Gates {
         Gates {
-            autoscaler_looks_again: self.autoscaler_looks_again,
+            taint: self.taint_gate,
+            taint_strict: self.taint_gate_strict,
+            taint_window: self.taint_gate_window,
+            autoscaler_looks_again: (self.autoscaler_looks_again)
+                .unwrap_or(self.unseen_autoscaler_looks_again),
+            reads_autoscaler: self.autoscaler_looks_again.is_none(),
             deletion: self.deletion_gate,
+            cordon: self.cordon_gate,
             steering: self.steering,
+            steering_cordoned: self.steering_cordoned,
             let_finish: self.let_finish,
             let_finish_jobs: self.let_finish && self.let_finish_jobs,
-            let_finish_limit_seconds: self.let_finish_limit.as_secs(),
+            let_finish_namespaces: self.let_finish_namespaces.clone(),
+            let_finish_limit: self.let_finish_limit,
+            let_finish_cordon_limit_seconds: self.let_finish_cordon_limit.map(|it| it.as_secs()),
+            let_finish_fail_open: self.let_finish_fail_open,
         }
     }
 

@@ -11,6 +11,12 @@ pub struct Lanes {
     pub live_reads: Lane,
     /// The same for evictions, which a large drain sends by the hundred.
     pub evictions: Lane,
+    /// The deletion gate's own evictions. The eviction gate reads for them, so they cannot share.
+    pub leftovers: Lane,
+    /// The first list of a draining node's pods.
+    pub node_pods: Lane,
+    /// Stamps and labels.
+    pub marks: Lane,
     /// The clearances that the gates ask for.
     pub gate_requests: Lane,
     /// Acks, looks and verdicts. It is narrow so that a burst of clearances queues here, and not
@@ -31,6 +37,9 @@ impl Lanes {
             upkeep: lane(16, 15),
             live_reads: lane(16, 2),
             evictions: lane(16, 3),
+            leftovers: lane(8, 10),
+            node_pods: lane(16, 10),
+            marks: lane(8, 5),
             gate_requests: lane(16, 10),
             clearances: lane(8, 10),
             auth: lane(8, 5),

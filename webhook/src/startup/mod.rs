@@ -2,7 +2,6 @@
 
 mod flags;
 mod lanes;
-mod selector;
 mod wiring;
 
 use std::io::IsTerminal;
@@ -76,17 +75,17 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let proxy = hooks::grpc::Proxy::new(&flags.grpc, |port| listen(&flags, port, "--grpc-port"))?;
 
     let wiring = Wiring::new(&flags, connect().await?);
-    let Wiring { member, membership, audit, shutdown, supervisor, .. } = &wiring;
+    let Wiring { member, membership, recorder, shutdown, supervisor, .. } = &wiring;
     info!(version = env!("CARGO_PKG_VERSION"), mode = ?flags.mode, "starting");
 
     let health = Arc::new(wiring.health(certificates.clone()));
-    let refusals = &audit.metrics.refusals;
+    let refusals = &recorder.metrics.refusals;
     let doubter = member.clone();
     let https = https.when_full(move || doubter.missed_a_placement());
     let serving = https.serve(wiring.routes(), shutdown.clone(), refusals.clone());
     let serving = supervisor.spawn("the HTTPS listener", serving);
     let proxying = proxy.map(|proxy| {
-        supervisor.spawn("the gRPC proxy", proxy.serve(wiring.desk(), refusals.clone()))
+        supervisor.spawn("the gRPC proxy", proxy.serve(wiring.hook_context(), refusals.clone()))
     });
     let probes = health::routes(Arc::clone(&health));
     supervisor.spawn("the probes", metrics.serve(probes, Shutdown::default(), refusals.clone()));

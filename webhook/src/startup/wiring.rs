@@ -1,35 +1,40 @@
 //! Makes each part, gives it the handles that it uses, and starts its tasks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use lastcall_certs::Certificates;
-use lastcall_rules::patience::LetFinishPolicy;
+use lastcall_rules::Removed;
 use tokio::sync::Semaphore;
 
-use super::flags::{Flags, Mode};
+use super::flags::Flags;
 use super::lanes::Lanes;
-use crate::audit::Audit;
-use crate::clearance::{self, Clearances, Inspector, Requests, Workshop};
+use crate::clearance::{self, Clearances, Inspector, Requests, Workers};
 use crate::cluster::SharedMember;
 use crate::cluster::api::Lane;
 use crate::cluster::canary::Canary;
-use crate::cluster::jobs::Jobs;
+use crate::cluster::marker::Marker;
 use crate::cluster::membership::Membership;
-use crate::cluster::nodes::{self, NodeDirectory, NodeReader, NodeScope};
+use crate::cluster::namespaces::Namespaces;
+use crate::cluster::node_pods::NodePods;
+use crate::cluster::nodes::{self, NodeDirectory, NodeReader};
 use crate::cluster::peers::Roster;
 use crate::cluster::pods::PodLister;
+use crate::cluster::programs::Programs;
 use crate::cluster::sentry::Sentries;
+use crate::cluster::waits::Waits;
 use crate::cluster::watch::Watcher;
 use crate::gates::Gates;
-use crate::gates::deletion::{DeletionGate, Inspections};
-use crate::gates::eviction::EvictionGate;
+use crate::gates::cordon::{self, CordonGate};
+use crate::gates::deletion::{self, BeforeTheDrain, DeletionGate, Leftovers};
+use crate::gates::eviction::{self, EvictionGate};
 use crate::gates::placement::PlacementGate;
-use crate::gates::steering::{JobMarking, NodeLabelling, PodSteering};
+use crate::gates::steering::{JobMarking, PodSteering};
 use crate::gates::taint::{self, TaintGate};
 use crate::health::Health;
-use crate::hooks::{self, Desk};
+use crate::hooks::{self, HookContext};
 use crate::http::{self, Shutdown};
+use crate::recorder::Recorder;
 use crate::reports::held::HeldJobs;
 use crate::reports::lost::Losses;
 use crate::reports::stuck::StuckTaints;
@@ -41,7 +46,11 @@ pub struct Wiring<'a> {
     flags: &'a Flags,
     client: kube::Client,
     lanes: Lanes,
-    scope: Arc<NodeScope>,
+    node_pods: Arc<NodePods>,
+    namespaces: Arc<Namespaces>,
+    programs: Programs,
+    waits: Arc<Waits>,
+    marker: Arc<Marker>,
     pods: Arc<PodLister>,
     clearances: Arc<Clearances>,
     requests: Arc<Requests>,
@@ -51,16 +60,24 @@ pub struct Wiring<'a> {
     held: Arc<HeldJobs>,
     pub member: SharedMember,
     pub membership: Arc<Membership>,
-    pub audit: Arc<Audit>,
+    pub recorder: Arc<Recorder>,
     pub shutdown: Shutdown,
     pub supervisor: Supervisor,
 }
 
 impl<'a> Wiring<'a> {
     pub fn new(flags: &'a Flags, client: kube::Client) -> Self {
-        let (lanes, member) = (Lanes::new(&client), SharedMember::new(flags.settings()));
+        let (lanes, member) = (Lanes::new(&client), SharedMember::new(flags.config()));
         let (namespace, upkeep) = (&flags.namespace, &lanes.upkeep);
         let (supervisor, clearances) = (Supervisor::default(), Arc::default());
+        let pods =
+            PodLister::new(lanes.pod_scans.clone(), lanes.pod_cache.clone(), supervisor.clone());
+        let (pods, watcher) =
+            (Arc::new(pods), Watcher::new(lanes.node_pods.clone(), flags.lease_duration));
+        let node_pods =
+            Arc::new(NodePods::new(member.clone(), watcher, Arc::clone(&pods), supervisor.clone()));
+        let namespaces = Arc::new(Namespaces::new(Arc::clone(&member.config)));
+        let roster = Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone()));
         Self {
             requests: Arc::new(Requests::new(
                 member.clone(),
@@ -68,14 +85,19 @@ impl<'a> Wiring<'a> {
                 Arc::clone(&clearances),
                 supervisor.clone(),
             )),
-            scope: Arc::new(flags.node_scope()),
-            pods: Arc::new(PodLister::new(
-                lanes.pod_scans.clone(),
-                lanes.pod_cache.clone(),
-                supervisor.clone(),
-            )),
+            waits: Arc::new(Waits {
+                member: member.clone(),
+                pods: Arc::clone(&node_pods),
+                namespaces: Arc::clone(&namespaces),
+                waiting: Mutex::default(),
+            }),
+            marker: Arc::new(Marker::new(member.clone(), Arc::clone(&roster), lanes.marks.clone())),
+            programs: Programs::new(lanes.live_reads.clone()),
+            pods,
+            node_pods,
+            namespaces,
             clearances,
-            roster: Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone())),
+            roster,
             canary: Arc::new(Canary::new(
                 member.clone(),
                 upkeep.clone(),
@@ -90,7 +112,7 @@ impl<'a> Wiring<'a> {
             )),
             unplaced: Arc::default(),
             held: Arc::default(),
-            audit: Arc::new(Audit::new(flags.let_finish)),
+            recorder: Arc::new(Recorder::new(member.config.gates.sees_evictions())),
             shutdown: Shutdown::default(),
             supervisor,
             flags,
@@ -102,16 +124,17 @@ impl<'a> Wiring<'a> {
 
     /// The routes of the HTTPS port.
     pub fn routes(&self) -> Router {
-        let (member, cordons) = (|| self.member.clone(), self.flags.steering_cordoned);
-        let gates = Gates::new(Arc::clone(&self.scope), Arc::clone(&self.audit))
+        let (member, deletion) = (|| self.member.clone(), Arc::new(self.deletion_gate()));
+        let gates = Gates::new(Arc::clone(&self.member.config), Arc::clone(&self.recorder))
             .with(self.placement_gate())
             .with(self.taint_gate())
-            .with(self.deletion_gate())
+            .with(self.cordon_gate())
+            .with(BeforeTheDrain(Arc::clone(&deletion)))
+            .with(deletion)
             .with(self.eviction_gate())
-            .with(NodeLabelling { cordons })
-            .with(PodSteering { member: member(), audit: Arc::clone(&self.audit), cordons })
+            .with(PodSteering { member: member(), recorder: Arc::clone(&self.recorder) })
             .with(JobMarking { member: member() });
-        let callback = hooks::callback::routes(self.desk(), self.lanes.auth.clone());
+        let callback = hooks::callback::routes(self.hook_context(), self.lanes.auth.clone());
         gates.routes().merge(callback).fallback(http::no_such_route)
     }
 
@@ -121,7 +144,7 @@ impl<'a> Wiring<'a> {
             lane: self.lanes.live_reads.clone(),
             nodes: self.live_nodes(),
             pods: Arc::clone(&self.pods),
-            audit: Arc::clone(&self.audit),
+            recorder: Arc::clone(&self.recorder),
             unplaced: Arc::clone(&self.unplaced),
             canary_node: self.flags.canary_node(),
         }
@@ -134,49 +157,60 @@ impl<'a> Wiring<'a> {
             requests: Arc::clone(&self.requests),
             clearances: Arc::clone(&self.clearances),
             inspector: self.inspector(&self.lanes.live_reads),
-            audit: Arc::clone(&self.audit),
-            policy: self.flags.taint_policy(),
-            strict: self.flags.taint_gate_strict,
+            recorder: Arc::clone(&self.recorder),
+            programs: self.programs.clone(),
             memory: taint::Memory::default(),
         }
     }
 
-    fn deletion_gate(&self) -> DeletionGate {
-        let inspections = Inspections {
+    fn cordon_gate(&self) -> CordonGate {
+        CordonGate {
             member: self.member.clone(),
+            roster: Arc::clone(&self.roster),
+            nodes: self.live_nodes(),
             requests: Arc::clone(&self.requests),
-            pods: Arc::clone(&self.pods),
-            audit: Arc::clone(&self.audit),
-            held: Arc::clone(&self.held),
-            limit: self.flags.let_finish_limit,
-        };
-        DeletionGate::new(
-            self.member.clone(),
-            self.live_nodes(),
-            inspections,
-            self.supervisor.clone(),
-        )
+            inspector: self.inspector(&self.lanes.live_reads),
+            recorder: Arc::clone(&self.recorder),
+            began: cordon::Began::default(),
+        }
+    }
+
+    fn deletion_gate(&self) -> DeletionGate {
+        let lane = self.lanes.evictions.clone();
+        DeletionGate {
+            member: self.member.clone(),
+            nodes: NodeReader { lane: lane.clone(), member: self.member.clone() },
+            lane,
+            pods: Arc::clone(&self.node_pods),
+            programs: self.programs.clone(),
+            requests: Arc::clone(&self.requests),
+            leftovers: Leftovers {
+                member: self.member.clone(),
+                lane: self.lanes.leftovers.clone(),
+                namespaces: Arc::clone(&self.namespaces),
+                recorder: Arc::clone(&self.recorder),
+                held: Arc::clone(&self.held),
+                supervisor: self.supervisor.clone(),
+                memory: deletion::PodMemory::default(),
+            },
+            recorder: Arc::clone(&self.recorder),
+            memory: deletion::Memory::default(),
+        }
     }
 
     fn eviction_gate(&self) -> EvictionGate {
         let lane = self.lanes.evictions.clone();
         EvictionGate {
             member: self.member.clone(),
-            nodes: NodeReader { lane: lane.clone(), scope: Arc::clone(&self.scope) },
+            nodes: NodeReader { lane: lane.clone(), member: self.member.clone() },
             lane,
-            jobs: self.jobs(),
+            pods: Arc::clone(&self.node_pods),
+            namespaces: Arc::clone(&self.namespaces),
+            programs: self.programs.clone(),
             held: Arc::clone(&self.held),
-            audit: Arc::clone(&self.audit),
+            recorder: Arc::clone(&self.recorder),
+            reported: eviction::Reported::default(),
         }
-    }
-
-    fn jobs(&self) -> Jobs {
-        let policy = LetFinishPolicy {
-            jobs: self.flags.let_finish_jobs,
-            limit: self.flags.let_finish_limit,
-        };
-        let namespaces = self.flags.let_finish_namespaces.clone();
-        Jobs::new(policy, self.member.settings.workload, namespaces, self.lanes.evictions.clone())
     }
 
     fn inspector(&self, lane: &Lane) -> Inspector {
@@ -184,11 +218,11 @@ impl<'a> Wiring<'a> {
     }
 
     fn live_nodes(&self) -> NodeReader {
-        NodeReader { lane: self.lanes.live_reads.clone(), scope: Arc::clone(&self.scope) }
+        NodeReader { lane: self.lanes.live_reads.clone(), member: self.member.clone() }
     }
 
-    pub fn desk(&self) -> Desk {
-        Desk {
+    pub fn hook_context(&self) -> HookContext {
+        HookContext {
             client: lastcall_client::Client::new(self.client.clone()),
             nodes: NodeDirectory {
                 member: self.member.clone(),
@@ -205,30 +239,29 @@ impl<'a> Wiring<'a> {
             roster: Arc::clone(&self.roster),
             canary: Arc::clone(&self.canary),
             clearances: Arc::clone(&self.clearances),
-            audit: Arc::clone(&self.audit),
+            recorder: Arc::clone(&self.recorder),
             unplaced: Arc::clone(&self.unplaced),
-            held: Arc::clone(&self.held),
+            waits: Arc::clone(&self.waits),
+            marker: Arc::clone(&self.marker),
             certificates,
             shutdown: self.shutdown.clone(),
-            audit_mode: self.flags.mode == Mode::Audit,
-            gates: self.flags.gates(),
         }
     }
 
-    fn workshop(&self, watcher: Watcher) -> Workshop {
+    fn workers(&self, watcher: Watcher) -> Workers {
         let lane = self.lanes.clearances.clone();
-        Workshop {
+        Workers {
             member: self.member.clone(),
             roster: Arc::clone(&self.roster),
-            nodes: NodeReader { lane: lane.clone(), scope: Arc::clone(&self.scope) },
+            nodes: NodeReader { lane: lane.clone(), member: self.member.clone() },
             inspector: self.inspector(&lane),
             sentries: Sentries::new(
                 watcher,
                 self.lanes.live_reads.clone(),
-                self.member.settings.workload,
+                self.member.config.workload,
             ),
             lane,
-            audit: Arc::clone(&self.audit),
+            recorder: Arc::clone(&self.recorder),
             supervisor: self.supervisor.clone(),
             places: Arc::new(Semaphore::new(self.flags.max_pending_clearances as usize)),
             max_pending: self.flags.max_pending_clearances,
@@ -237,11 +270,14 @@ impl<'a> Wiring<'a> {
 
     /// Writes the last events and the rest of the record.
     pub async fn flush(&self) {
-        tokio::join!(self.audit.events.flushed(), self.audit.record.close(&self.lanes.upkeep));
+        tokio::join!(
+            self.recorder.events.flushed(),
+            self.recorder.record.close(&self.lanes.upkeep)
+        );
     }
 
     pub fn start_tasks(&self, certificates: Certificates) {
-        let Self { flags, supervisor: tasks, member, audit, clearances, roster, .. } = self;
+        let Self { flags, supervisor: tasks, member, recorder, clearances, roster, .. } = self;
         let (upkeep, leases) = (&self.lanes.upkeep, self.membership.leases());
         let watcher = Watcher::new(upkeep.clone(), flags.lease_duration);
 
@@ -249,25 +285,31 @@ impl<'a> Wiring<'a> {
             member.clone(),
             Arc::clone(&self.pods),
             Arc::clone(clearances),
-            Arc::clone(audit),
+            Arc::clone(recorder),
             tasks.clone(),
         ));
-        let store = Arc::clone(clearances);
+        let (store, marker) = (Arc::clone(clearances), Arc::clone(&self.marker));
         let node_changed = move |name: &str, removed| {
-            if let Some(node) = removed {
+            if let Some(Removed { node, .. }) = removed {
                 losses.node_removed(name, node);
             }
             store.node_changed(name);
+            marker.node_changed(name);
         };
-        let scope = Arc::clone(&self.scope);
+        tasks.keep("stamps and labels", Arc::clone(&self.marker).run());
+        tasks.keep("waits", Arc::clone(&self.waits).run());
+        if flags.let_finish {
+            let namespaces = Arc::clone(&self.namespaces).follow(watcher.clone());
+            tasks.keep("the watch of namespaces", namespaces);
+        }
         tasks.keep(
             "the watch of nodes",
-            nodes::follow(watcher.clone(), member.clone(), scope, node_changed),
+            nodes::follow(watcher.clone(), member.clone(), node_changed),
         );
         tasks.keep("the watch of Leases", Arc::clone(roster).follow(watcher.clone()));
         tasks.keep("reaping", Arc::clone(roster).reap(upkeep.clone(), leases.clone()));
-        let (store, shop) = (Arc::clone(clearances), Arc::new(self.workshop(watcher.clone())));
-        tasks.keep("the watch of clearances", clearance::follow(watcher, store, shop, leases));
+        let (store, shared) = (Arc::clone(clearances), Arc::new(self.workers(watcher.clone())));
+        tasks.keep("the watch of clearances", clearance::follow(watcher, store, shared, leases));
         let (store, retention) = (Arc::clone(clearances), flags.retention());
         tasks.keep(
             "pruning",
@@ -275,22 +317,19 @@ impl<'a> Wiring<'a> {
         );
         tasks.keep("the canary", Arc::clone(&self.canary).run(self.shutdown.clone()));
         tasks.keep("certificates", certificates.run(self.client.clone()));
-        tasks
-            .keep("events", Arc::clone(audit).write_events(upkeep.clone(), flags.pod_name.clone()));
+        tasks.keep(
+            "events",
+            Arc::clone(recorder).write_events(upkeep.clone(), flags.pod_name.clone()),
+        );
         tasks.keep("unplaced pods", Arc::clone(&self.unplaced).follow(upkeep.clone()));
-        tasks.keep("the record", Arc::clone(audit).write_record(upkeep.clone(), retention));
+        tasks.keep("the record", Arc::clone(recorder).write_record(upkeep.clone(), retention));
         let known = member.clone();
         let is_draining = move |node: &str| {
             known.with(|member, _| member.nodes.get(node).is_some_and(|node| !node.looks_open()))
         };
-        let held = Arc::clone(&self.held).follow(upkeep.clone(), Arc::clone(audit), is_draining);
+        let held = Arc::clone(&self.held).follow(upkeep.clone(), Arc::clone(recorder), is_draining);
         tasks.keep("held jobs", held);
-        let stuck = StuckTaints {
-            member: member.clone(),
-            pods: Arc::clone(&self.pods),
-            jobs: flags.let_finish.then(|| self.jobs()),
-            audit: Arc::clone(audit),
-        };
+        let stuck = StuckTaints { member: member.clone(), recorder: Arc::clone(recorder) };
         tasks.keep("stuck taints", stuck.report());
     }
 }

@@ -5,7 +5,7 @@ mod steps;
 mod work;
 mod world;
 
-use lastcall_rules::taint_gate::Remover;
+use lastcall_rules::taint_gate::NextStep;
 use stateright::{Checker, HasDiscoveries, Model, Property};
 use world::{Fate, Route, Safeguard, Scenario, Stage, World};
 
@@ -29,8 +29,8 @@ const A_JOIN: Scenario = Scenario { members: 1, joiners: 1, ..BASE };
 const FIRST_INSTALL: Scenario = Scenario { installed: false, ticks: 3, ..BASE };
 const TWO_CALLERS: Scenario = Scenario { members: 1, clearances: 2, ticks: 1, ..BASE };
 const A_FAILED_CALL: Scenario = Scenario { failed_calls: 1, ticks: 1, ..BASE };
-const SECOND_LOOK: Scenario = Scenario { gate: Some(Remover::LooksAgain), ..BASE };
-const KARPENTER: Scenario = Scenario { gate: Some(Remover::AsksToDelete), ..BASE };
+const SECOND_LOOK: Scenario = Scenario { gate: Some(NextStep::LooksAgain), ..BASE };
+const KARPENTER: Scenario = Scenario { gate: Some(NextStep::DrainsUnderGate), ..BASE };
 const THREE_MEMBERS: Scenario = Scenario { members: 3, ticks: 1, ..BASE };
 
 impl Model for Scenario {
@@ -56,7 +56,7 @@ impl Model for Scenario {
             Property::always(GUARANTEE, |scenario: &Self, world: &World| {
                 // A second look sees any pod that was stored before the verdict let the taint in.
                 let may_be_missed = |fate: &Fate| match scenario.gate {
-                    Some(Remover::LooksAgain) => matches!(fate, Fate::InFlight { .. }),
+                    Some(NextStep::LooksAgain) => matches!(fate, Fate::InFlight { .. }),
                     _ => *fate == Fate::Stored,
                 };
                 !(world.has(Stage::Safe) && world.pods.iter().any(may_be_missed))
@@ -156,7 +156,7 @@ fn each_safeguard_is_needed() {
 #[test]
 #[ignore = "`make model-check` runs it"]
 fn a_gates_clearance_holds_through_a_fault() {
-    holds(Scenario { gate: Some(Remover::LooksAgain), ..A_FAULT });
+    holds(Scenario { gate: Some(NextStep::LooksAgain), ..A_FAULT });
 }
 
 #[test]

@@ -248,7 +248,7 @@ fn deliver(
     }
     process.seen[clearance] = versions;
     if stands {
-        process.member.close(NODE, &uid, Closure { clearance: String::new(), full: true });
+        process.member.close(NODE, &uid, Closure { clearance: String::new(), ahead_of: None });
     } else {
         process.member.reopen(NODE, &uid);
     }

@@ -25,11 +25,11 @@ pub fn begin(scenario: &Scenario, world: &World, clearance: usize, version: usiz
 }
 
 fn question(scenario: &Scenario) -> Question {
-    let Some(remover) = scenario.gate else { return Question::default() };
+    let Some(next) = scenario.gate else { return Question::default() };
     let gate = GateQuestion {
         taint_key: String::new(),
         taint_value: String::new(),
-        remover,
+        next,
         node_resource_version: String::new(),
         asked_at: Timestamp::UNIX_EPOCH,
         window: SignedDuration::from_secs(5),
@@ -127,7 +127,8 @@ fn step(
     let now = world.now().moment;
     let watched = Some(&watched).filter(|watched| watched.stage != Stored::Ended);
     let member = &mut world.process(member).member;
-    life.step(event, &mut Surroundings { member, peers: &peers, watched, age, now, landed: None })
+    let (peers, wall) = (&peers, Timestamp::UNIX_EPOCH);
+    life.step(event, &mut Surroundings { member, peers, watched, age, now, wall, landed: None })
 }
 
 fn mislead(scenario: &Scenario, world: &World, member: usize, leases: Vec<String>) -> Vec<String> {

@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use lastcall_rules::life::{self, Action, Life, Stored};
 use lastcall_rules::peers::{Peer, Peers};
 use lastcall_rules::pod::Marks;
-use lastcall_rules::taint_gate::Remover;
+use lastcall_rules::taint_gate::NextStep;
 use lastcall_rules::verdict::Ack;
-use lastcall_rules::{Member, Node, Now, Pod, Settings, TaintKeys, WorkloadRule, placement};
+use lastcall_rules::{Config, Member, Node, Now, Pod, TaintKeys, placement};
 
 pub const NODE: &str = "n";
 pub const COMMIT_BOUND: u8 = 2;
@@ -31,7 +31,7 @@ pub struct Scenario {
     pub pods: &'static [Route],
     pub clearances: usize,
     /// Makes them the taint gate's clearances for this remover, asked for by the first member.
-    pub gate: Option<Remover>,
+    pub gate: Option<NextStep>,
     /// How many crashes, pauses and leaves may happen.
     pub faults: u8,
     /// How many of the calls for a clearance may fail.
@@ -263,17 +263,16 @@ impl Clearance {
 
 impl Process {
     fn new(scenario: &Scenario) -> Self {
-        let mut member = Member::new(Arc::new(Settings {
-            workload: WorkloadRule::default(),
+        let mut member = Member::new(Arc::new(Config {
             taints: TaintKeys { terminating: vec![], draining: vec![], involuntary: vec![] },
             commit_bound: seconds(COMMIT_BOUND),
             lease_duration: seconds(LEASE_DURATION),
             max_taint_age: seconds(200),
             // With two pods, the second can overflow it.
             ledger_capacity: 1,
-            enforces_unlabelled: true,
+            ..Config::default()
         }));
-        member.nodes.apply(NODE, node(), Duration::ZERO);
+        member.nodes.apply(NODE, node(), Timestamp::UNIX_EPOCH);
         member.nodes_loaded();
         Self {
             member,

@@ -1,59 +1,78 @@
-use jiff::SignedDuration;
-use lastcall_rules::deletion_gate::Leftovers;
-use lastcall_rules::{Checks, Node, WorkloadRule};
-use serde_json::{Value, json};
+use lastcall_rules::config::Namespace;
+use lastcall_rules::deletion_gate::{State, survey};
+use lastcall_rules::node_claim::NodeClaim;
+use lastcall_rules::{Checks, Config, Departure, Pod};
+use serde_json::json;
 
-use crate::{KARPENTER, at, member, node, noon, pod, secs};
+use crate::outlook::departure;
+use crate::{KARPENTER, described, in_seconds, noon, secs};
 
-fn ready(taints: &[&str]) -> Node {
-    Node { ready: true, ..node(taints) }
-}
+const JOB: &str = "job tolerating";
+const WEB: &str = "tolerating";
+const MOUNT: &str = "job tolerating helper";
 
 #[test]
-fn only_a_ready_node_that_is_going_by_choice_is_held() {
-    for (node, second, held) in [
-        (ready(&[KARPENTER]), 900, true),
-        (ready(&[KARPENTER]), 901, false),
-        (ready(&[]), 0, false),
-        (node(&[KARPENTER]), 0, false),
-        (ready(&[KARPENTER, "aws-node-termination-handler/spot-itn"]), 0, false),
-        (Node { deleting: true, ..ready(&[KARPENTER]) }, 0, false),
-        (Node { ungated: true, ..ready(&[KARPENTER]) }, 0, false),
+fn the_gate_waits_for_jobs_and_evicts_the_rest_with_helpers_last() {
+    let config = Config::of_default_values();
+    let going = departure(&config, KARPENTER);
+    let overdue = Departure { since: in_seconds(-3600), ..going.clone() };
+    let interrupted = Departure { interrupted: true, ..going.clone() };
+    let expired = Departure { deadline: Some(noon()), ..going.clone() };
+    let waiting = State::JobsRunning(in_seconds(3000));
+    let leaving = "tolerating terminating";
+    for (departure, pods, refused, state, evicted) in [
+        (&going, vec!["daemon"], vec![], State::Empty, vec![]),
+        (&going, vec![JOB, WEB, MOUNT], vec![], waiting, vec![WEB]),
+        (&going, vec!["job", MOUNT, "names-karpenter"], vec![], State::Draining, vec![]),
+        (&going, vec![leaving, MOUNT], vec![], State::Draining, vec![]),
+        (&going, vec![WEB, MOUNT], vec![WEB], State::Draining, vec![WEB]),
+        (
+            &going,
+            vec![MOUNT, "names-karpenter"],
+            vec![],
+            State::Draining,
+            vec![MOUNT, "names-karpenter"],
+        ),
+        (&overdue, vec![JOB, MOUNT], vec![], State::Draining, vec![JOB]),
+        (&overdue, vec![leaving, MOUNT], vec![], State::Draining, vec![]),
+        (&overdue, vec![WEB, MOUNT], vec![WEB], State::Draining, vec![WEB, MOUNT]),
+        (&overdue, vec![WEB], vec![WEB], State::Overdue, vec![WEB]),
+        (&overdue, vec!["do-not-disrupt=true", MOUNT], vec![], State::Overdue, vec![]),
+        (
+            &overdue,
+            vec!["tolerating let-finish=2h"],
+            vec![],
+            State::JobsRunning(in_seconds(3600)),
+            vec![],
+        ),
+        (&interrupted, vec![JOB, MOUNT], vec![], State::Interrupted, vec![JOB, MOUNT]),
+        (&expired, vec![JOB], vec![], State::Overdue, vec![JOB]),
     ] {
-        let mut member = member();
-        member.nodes.apply("n", node.clone(), secs(0));
-        assert_eq!(member.deletion_candidate("n", &node, at(second)).is_some(), held, "{node:?}");
+        let stored: Vec<Pod> = pods.iter().copied().map(described).collect();
+        let stored: Vec<_> = stored.iter().map(|pod| (pod, Namespace::default())).collect();
+        let was_refused = |pod: &Pod| refused.contains(&&*pod.metadata.name);
+        let found = survey(&config, departure, &stored, was_refused, noon());
+        let names: Vec<&str> = found.evict.iter().map(|pod| &*pod.metadata.name).collect();
+        assert_eq!((found.state, names), (state, evicted), "{pods:?} {departure:?}");
     }
 }
 
 #[test]
-fn a_node_waits_for_what_the_drain_would_kill() {
-    let candidate = member().deletion_candidate("n", &ready(&[KARPENTER]), at(0)).unwrap();
-    let aged = |seconds, policy: &str, tolerates: bool, annotations: Value| {
-        let tolerations = if tolerates { json!([{"operator": "Exists"}]) } else { json!([]) };
-        let created = noon() - SignedDuration::from_secs(seconds);
-        pod(json!({
-            "metadata": {"creationTimestamp": created, "annotations": annotations},
-            "spec": {"restartPolicy": policy, "tolerations": tolerations},
-        }))
-    };
-    let plain = |seconds, policy, tolerates| aged(seconds, policy, tolerates, json!({}));
-    for (pods, jobs, missed) in [
-        (vec![plain(300, "Never", true)], 1, 0),
-        (vec![plain(3600, "Never", true)], 0, 0),
-        (vec![plain(300, "Never", false)], 0, 0),
-        (vec![plain(300, "Always", true)], 0, 0),
-        (vec![aged(300, "Always", true, json!({"karpenter.sh/do-not-disrupt": "true"}))], 1, 0),
-        (vec![aged(300, "Never", true, json!({"lastcall.internal/let-finish": "false"}))], 0, 0),
-        (vec![aged(0, "Never", true, json!({"lastcall.internal/expendable": "true"}))], 0, 0),
-        (vec![plain(10, "Always", false)], 0, 1),
-        (vec![plain(10, "Always", false), plain(11, "Always", false)], 0, 0),
+fn only_a_spot_claim_that_was_neither_disrupted_nor_expired_looks_interrupted() {
+    for (capacity, condition, expire_after, expected) in [
+        ("spot", "Ready", "720h", true),
+        ("spot", "Ready", "Never", true),
+        ("spot", "Ready", "1h", false),
+        ("spot", "DisruptionReason", "720h", false),
+        ("on-demand", "Ready", "720h", false),
     ] {
-        let mut left = Leftovers::default();
-        for pod in &pods {
-            left.count(&candidate, pod, WorkloadRule::default(), secs(3600), noon());
-        }
-        assert_eq!((left.jobs.count, left.missed().count), (jobs, missed), "{pods:?}");
+        let claim: NodeClaim = serde_json::from_value(json!({
+            "metadata": {"creationTimestamp": in_seconds(-3600), "labels": {"karpenter.sh/capacity-type": capacity}},
+            "spec": {"expireAfter": expire_after},
+            "status": {"conditions": [{"type": condition}]},
+        }))
+        .unwrap();
+        assert_eq!(claim.looks_interrupted(noon()), expected, "{claim:?}");
     }
 }
 

@@ -40,13 +40,14 @@ impl Scene {
         let (timeout, ttl, question) = (secs(60), secs(600), Question::default());
         let terms = Terms { node: "a".into(), question, timeout, ttl, asker: None, crowded_out };
         let (mut life, mut member) = (Life::new(terms, stored.clone()), member());
-        member.nodes.apply("a", node, secs(0));
+        member.nodes.apply("a", node, crate::noon());
         let mut around = Surroundings {
             member: &mut member,
             peers: &["me".into()],
             watched: Some(&stored),
             age: secs(age),
             now: secs(1),
+            wall: crate::noon(),
             landed: landed.as_ref(),
         };
         let mut action = life.step(Event::Woke, &mut around);

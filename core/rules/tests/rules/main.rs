@@ -6,10 +6,14 @@ mod identity;
 mod ledger;
 mod life;
 mod loss;
+mod marks;
 mod membership;
-mod patience;
+mod outlook;
 mod placement;
+mod removers;
 mod schedule;
+mod selector;
+mod stamp;
 mod steering;
 mod taint_gate;
 mod text;
@@ -20,15 +24,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_rules::{Member, Node, Now, Pod, Settings, Taint, TaintKeys, WorkloadRule};
-use proptest::test_runner::{Config, RngSeed};
+use lastcall_rules::{CORDON_TAINT, Config, Member, Node, Now, Pod, Taint};
+use proptest::prelude::ProptestConfig;
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 const AUTOSCALER: &str = "ToBeDeletedByClusterAutoscaler";
 const KARPENTER: &str = "karpenter.sh/disrupted";
 
-fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+const SPOT: &str = "aws-node-termination-handler/spot-itn";
+
+fn seeded() -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(7);
+    ProptestConfig { rng_seed, failure_persistence: None, ..ProptestConfig::default() }
 }
 
 fn secs(seconds: u64) -> Duration {
@@ -37,6 +45,10 @@ fn secs(seconds: u64) -> Duration {
 
 fn noon() -> Timestamp {
     "2026-01-01T12:00:00Z".parse().unwrap()
+}
+
+fn in_seconds(seconds: i64) -> Timestamp {
+    noon() + jiff::SignedDuration::from_secs(seconds)
 }
 
 fn at(seconds: u64) -> Now {
@@ -53,12 +65,71 @@ fn pod(fields: Value) -> Pod {
     serde_json::from_str(&pod.to_string()).unwrap()
 }
 
+/// A service's pod that started 900 s before noon, and differs from that as each word says.
+fn described(words: &str) -> Pod {
+    let mut pod = json!({
+        "metadata": {"name": words, "uid": words, "ownerReferences": [{"kind": "Job", "controller": true}]},
+        "spec": {"restartPolicy": "Always", "tolerations": []},
+        "status": {"phase": "Running", "startTime": in_seconds(-900)},
+    });
+    let container = |name, state: &str| json!({"name": name, "state": {state: {}}});
+    for word in words.split_whitespace() {
+        let mut tolerate = |it| pod["spec"]["tolerations"].as_array_mut().unwrap().push(it);
+        match word {
+            "tolerating" => tolerate(json!({"operator": "Exists"})),
+            "names-cordon" => tolerate(json!({"key": CORDON_TAINT, "operator": "Exists"})),
+            "names-karpenter" => tolerate(json!({"key": KARPENTER, "operator": "Exists"})),
+            "job" => pod["spec"]["restartPolicy"] = "Never".into(),
+            "pinned" => pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": "n"}),
+            "helper" => {
+                pod["metadata"]["ownerReferences"] = json!([]);
+                pod["metadata"]["managedFields"] =
+                    json!([{"fieldsV1": {"f:spec": {"f:nodeName": {}}}}]);
+            }
+            "daemon" => pod["metadata"]["ownerReferences"][0]["kind"] = "DaemonSet".into(),
+            "old" => pod["status"]["startTime"] = json!(in_seconds(-7 * 86_400)),
+            "late" => pod["status"]["startTime"] = json!(noon()),
+            "terminating" => pod["metadata"]["deletionTimestamp"] = json!(in_seconds(30)),
+            "pending" => pod["status"]["phase"] = "Pending".into(),
+            "initialising" => {
+                pod["status"]["phase"] = "Pending".into();
+                pod["status"]["initContainerStatuses"] = json!([container("clone", "running")]);
+            }
+            "only-proxy" | "second-step" => {
+                let running = if word == "only-proxy" { "istio-proxy" } else { "test" };
+                pod["status"]["containerStatuses"] =
+                    json!([container("build", "terminated"), container(running, "running")]);
+            }
+            annotation => {
+                let (name, value) = annotation.split_once('=').unwrap();
+                let owner = match name {
+                    "do-not-disrupt" => "karpenter.sh",
+                    "safe-to-evict" => "cluster-autoscaler.kubernetes.io",
+                    _ => "lastcall.internal",
+                };
+                pod["metadata"]["annotations"][format!("{owner}/{name}")] = value.into();
+            }
+        }
+    }
+    serde_json::from_value(pod).unwrap()
+}
+
+fn letting_jobs_finish() -> Config {
+    let mut config = Config::of_default_values();
+    (config.gates.let_finish, config.gates.let_finish_jobs) = (true, true);
+    config
+}
+
+fn cordoned() -> Node {
+    Node { cordoned: true, ..node(&[]) }
+}
+
 fn annotated(key: &str, value: &str) -> Value {
     json!({"metadata": {"annotations": {key: value}}})
 }
 
 fn taint(key: &str) -> Taint {
-    Taint { key: key.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() }
+    Taint::no_schedule(key, "")
 }
 
 fn node(taints: &[&str]) -> Node {
@@ -68,21 +139,16 @@ fn node(taints: &[&str]) -> Node {
         resource_version: "5".into(),
         taints,
         enforced: true,
+        ready: true,
         ..Node::default()
     }
 }
 
-/// Joined as `me` at second 0, with the default timings.
+/// Joined as `me` at second 0, with default values, and knowing a spare node.
 fn member() -> Member {
-    let mut member = Member::new(Arc::new(Settings {
-        workload: WorkloadRule::default(),
-        taints: TaintKeys::default(),
-        commit_bound: secs(40),
-        lease_duration: secs(10),
-        max_taint_age: secs(900),
-        ledger_capacity: 3,
-        enforces_unlabelled: true,
-    }));
+    let config = Config { ledger_capacity: 3, ..Config::of_default_values() };
+    let mut member = Member::new(Arc::new(config));
+    member.nodes.apply("spare", node(&[]), noon());
     member.lease_created("me".to_owned(), secs(0));
     member.clearances_loaded("me");
     member.nodes_loaded();

@@ -1,12 +1,15 @@
+use lastcall_rules::departure::Way;
 use lastcall_rules::placement::{
-    Allowed, ClosedBy, Denial, Evidence, Need, Objection, Placement, Read, Route, Ruling,
+    Allowed, ClosedBy, Company, Denial, Evidence, Need, Objection, Placement, Read, Route, Ruling,
     Unavailable,
 };
 use lastcall_rules::pod::{Flag, Marks};
 use lastcall_rules::{Closure, Member, Node, Pod};
 use serde_json::json;
 
-use crate::{AUTOSCALER, annotated, at, member, node, pod, secs};
+use crate::{
+    AUTOSCALER, KARPENTER, annotated, at, cordoned, described, member, node, noon, pod, secs, taint,
+};
 
 fn binding() -> Placement {
     Placement {
@@ -30,12 +33,12 @@ fn expendable() -> Pod {
 
 fn knowing(node: Node) -> Member {
     let mut member = member();
-    member.nodes.apply("n", node, secs(0));
+    member.nodes.apply("n", node, noon());
     member
 }
 
 fn closure(full: bool) -> Closure {
-    Closure { clearance: "c".to_owned(), full }
+    Closure { clearance: "c".to_owned(), ahead_of: (!full).then(|| Way::Taint(taint(AUTOSCALER))) }
 }
 
 fn cleared(full: bool) -> Member {
@@ -57,7 +60,7 @@ fn by_taint(objection: Objection) -> Denial {
 }
 
 fn by_clearance(objection: Objection) -> Ruling {
-    Ruling::Deny(Denial::Closed(ClosedBy::Clearance(closure(true)), objection))
+    Ruling::Deny(Denial::Closed(ClosedBy::Clearance("c".to_owned()), objection))
 }
 
 /// The ruling, and how many entries it left.
@@ -74,12 +77,12 @@ const NOT_WORKLOAD: Ruling = Ruling::Allow(Allowed::NotWorkload);
 
 #[test]
 fn an_open_node_needs_no_read_and_gets_an_entry() {
-    let cordoned = || knowing(Node { cordoned: true, ..node(&[]) });
+    let open = || knowing(node(&[]));
     let dry_run = Placement { dry_run: true, ..binding() };
 
-    assert_eq!(admit(cordoned(), &binding(), &Evidence::default()), (Ok(OPEN), 1));
-    assert_eq!(admit(cordoned(), &create(None), &Evidence::default()), (Ok(OPEN), 1));
-    assert_eq!(admit(cordoned(), &dry_run, &Evidence::default()), (Ok(OPEN), 0));
+    assert_eq!(admit(open(), &binding(), &Evidence::default()), (Ok(OPEN), 1));
+    assert_eq!(admit(open(), &create(None), &Evidence::default()), (Ok(OPEN), 1));
+    assert_eq!(admit(open(), &dry_run, &Evidence::default()), (Ok(OPEN), 0));
 }
 
 #[test]
@@ -184,6 +187,8 @@ fn a_companion_comes_from_workload_on_the_same_node() {
     assert!(is_companion(cleared(false), runner.clone()));
     assert!(!is_companion(cleared(true), runner.clone()));
     assert!(!is_companion(tainted(), pod(json!({"spec": {"nodeName": "other"}}))));
+    let evicted = json!({"metadata": {"deletionTimestamp": noon()}, "spec": {"nodeName": "n"}});
+    assert!(!is_companion(tainted(), pod(evicted)));
     assert!(!is_companion(
         tainted(),
         pod(json!({"metadata": {"uid": "u2"}, "spec": {"nodeName": "n"}}))
@@ -205,36 +210,65 @@ fn a_lapsed_member_still_denies_and_still_writes_the_ledger() {
 }
 
 #[test]
-fn a_taint_ages_from_when_it_was_first_seen_across_relists() {
-    let mut member = knowing(node(&[AUTOSCALER]));
-    member.nodes.begin_relist();
-    member.nodes.apply("n", node(&[AUTOSCALER]), secs(500));
-    assert_eq!(member.nodes.end_relist(), []);
-    assert_eq!(member.nodes.stuck(secs(900)).count(), 0);
-    assert_eq!(member.nodes.stuck(secs(901)).count(), 1);
-
-    let mut renewed = node(&[AUTOSCALER]);
-    renewed.taints[0].value = "a second attempt".to_owned();
-    for fresh in [renewed, Node { uid: "n2".into(), ..node(&[AUTOSCALER]) }] {
-        assert!(member.nodes.closing_taint("n", &fresh, secs(901)).is_some(), "{fresh:?}");
+fn a_cordon_closes_the_node_from_the_moment_that_the_gate_holds_it() {
+    let mut held = knowing(node(&[]));
+    held.close("n", "c", Closure { ahead_of: Some(Way::Cordon), ..closure(true) });
+    let mut stored = knowing(node(&[]));
+    stored.nodes.apply("n", cordoned(), noon());
+    let denied = |objection| Ruling::Deny(Denial::Closed(ClosedBy::Cordon, objection));
+    let insisted = Ruling::Allow(Allowed::Insisted);
+    for (words, closed, parked) in [
+        ("", denied(Objection::Workload), denied(Objection::Workload)),
+        ("pinned", denied(Objection::Pinned), denied(Objection::Pinned)),
+        ("tolerating", denied(Objection::Workload), OPEN),
+        ("tolerating pinned", insisted.clone(), OPEN),
+        ("names-cordon", insisted, OPEN),
+        ("daemon", NOT_WORKLOAD, NOT_WORKLOAD),
+    ] {
+        let evidence = read(Read::Found(cordoned()), Read::Found(described(words)));
+        for member in [held.clone(), stored.clone()] {
+            assert_eq!(admit(member, &binding(), &evidence).0, Ok(closed.clone()), "{words}");
+        }
+        assert_eq!(admit(knowing(cordoned()), &binding(), &evidence).0, Ok(parked), "{words}");
     }
-    member.nodes.apply("n", Node { deleting: true, ..node(&[AUTOSCALER]) }, secs(901));
-    assert_eq!(
-        member.nodes.stuck(secs(901)).count(),
-        0,
-        "a node that is being deleted is not stuck"
-    );
+}
+
+#[test]
+fn a_helper_lands_under_karpenters_taint_only_beside_workload() {
+    let helper = Placement {
+        route: Route::Create { pod: Box::new(described("helper")), creator: None },
+        ..binding()
+    };
+    let denied =
+        |key: &str| Ruling::Deny(Denial::Closed(ClosedBy::Taint(key.into()), Objection::Pinned));
+    for (key, any_workload, expected) in [
+        (KARPENTER, true, Ruling::Allow(Allowed::Insisted)),
+        (KARPENTER, false, denied(KARPENTER)),
+        (AUTOSCALER, true, denied(AUTOSCALER)),
+    ] {
+        let evidence = Evidence {
+            node: Some(Read::Found(node(&[key]))),
+            company: Some(Read::Found(Company { any_workload, parent: false })),
+            ..Evidence::default()
+        };
+        assert_eq!(admit(knowing(node(&[key])), &helper, &evidence).0, Ok(expected));
+    }
+}
+
+#[test]
+fn a_begun_removal_keeps_every_pod_off_in_every_mode() {
+    let begun = Node { removal_begun: true, enforced: false, ..cordoned() };
+    let evidence = Evidence { node: Some(Read::Found(begun.clone())), ..Evidence::default() };
+    let denied = Ruling::Deny(Denial::Closed(ClosedBy::Removal, Objection::Workload));
+    assert_eq!(admit(knowing(begun), &create(None), &evidence), (Ok(denied), 0));
 }
 
 #[test]
 fn a_relist_reports_nodes_that_went_or_were_replaced_meanwhile() {
     let mut member = knowing(node(&[]));
-    member.nodes.apply("gone", node(&[]), secs(0));
-
     member.nodes.begin_relist();
-    assert_eq!(
-        member.nodes.apply("n", Node { uid: "n2".into(), ..node(&[]) }, secs(1)),
-        Some(node(&[]))
-    );
-    assert_eq!(member.nodes.end_relist(), [("gone".into(), node(&[]))]);
+    let replaced = member.nodes.apply("n", Node { uid: "n2".into(), ..node(&[]) }, noon());
+    assert_eq!(replaced.unwrap().node, node(&[]));
+    let gone: Vec<_> = member.nodes.end_relist(noon()).into_iter().map(|(name, _)| name).collect();
+    assert_eq!(gone, ["spare".into()]);
 }

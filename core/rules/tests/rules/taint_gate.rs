@@ -1,11 +1,11 @@
 use std::time::Duration;
 
-use lastcall_rules::taint_gate::{Policy, Remover, gated_taint, may_ask_again};
-use lastcall_rules::{DRAIN_TAINT, Node, Taint, TaintKeys};
+use lastcall_rules::removers::Retries;
+use lastcall_rules::taint_gate::{Fallback, Glance, NextStep, gated_taint, is_gated_cordon};
+use lastcall_rules::verdict::{Finding, PodList, Shortfall};
+use lastcall_rules::{Config, DRAIN_TAINT, Node, Taint, TaintKeys};
 
-use crate::{AUTOSCALER, KARPENTER, node, noon, secs, taint};
-
-const SPOT: &str = "aws-node-termination-handler/spot-itn";
+use crate::{AUTOSCALER, KARPENTER, SPOT, cordoned, node, noon, secs, taint};
 
 #[test]
 fn only_a_new_voluntary_taint_is_held() {
@@ -16,14 +16,15 @@ fn only_a_new_voluntary_taint_is_held() {
         (node(&[AUTOSCALER]), node(&[]), None),
         (node(&[]), node(&[SPOT]), None),
         (node(&[]), node(&[DRAIN_TAINT]), None),
+        (node(&[]), node(&["medik8s.io/drain"]), None),
         (node(&[]), node(&[KARPENTER, SPOT]), None),
         (node(&[SPOT]), node(&[SPOT, KARPENTER]), None),
         (Node { deleting: true, ..node(&[]) }, node(&[KARPENTER]), None),
         (Node { ungated: true, ..node(&[]) }, node(&[AUTOSCALER]), None),
         (node(&[]), Node { ungated: true, ..node(&[AUTOSCALER]) }, None),
     ] {
-        let gated = gated_taint(&old, &new, &TaintKeys::default());
-        assert_eq!(gated.map(|taint| taint.key.as_str()), held, "{old:?} to {new:?}");
+        let gated = gated_taint(&Config::default(), &old, &new);
+        assert_eq!(gated.map(|(taint, _)| taint.key.as_str()), held, "{old:?} to {new:?}");
     }
 }
 
@@ -39,32 +40,81 @@ fn hints_do_not_close_a_node() {
     }
 }
 
-const POLICY: Policy =
-    Policy { autoscaler_looks_again: true, deletion_gate: true, window: Duration::from_secs(60) };
+#[test]
+fn only_a_new_cordon_that_no_taint_gate_covers_waits() {
+    for (old, new, waits) in [
+        (node(&[]), cordoned(), true),
+        (node(&["medik8s.io/drain"]), Node { cordoned: true, ..node(&["medik8s.io/drain"]) }, true),
+        (cordoned(), cordoned(), false),
+        (node(&[]), Node { cordoned: true, ..node(&[AUTOSCALER]) }, false),
+        (node(&[]), Node { cordoned: true, ..node(&[SPOT]) }, false),
+        (node(&[]), Node { enforced: false, ..cordoned() }, false),
+        (node(&[]), Node { ungated: true, ..cordoned() }, false),
+    ] {
+        assert_eq!(is_gated_cordon(&Config::default(), &old, &new), waits, "{old:?} to {new:?}");
+    }
+}
 
 #[test]
 fn only_the_autoscalers_own_keys_get_the_narrower_questions() {
-    let mut keys = TaintKeys::default();
-    keys.terminating.push("mine/terminate".into());
-    keys.draining.push("mine/drain".into());
-    let off = Policy { autoscaler_looks_again: false, deletion_gate: false, ..POLICY };
-    for (policy, key, remover) in [
-        (POLICY, AUTOSCALER, Remover::LooksAgain),
-        (POLICY, KARPENTER, Remover::AsksToDelete),
-        (POLICY, "mine/terminate", Remover::Terminates),
-        (POLICY, "mine/drain", Remover::Drains),
-        (off, AUTOSCALER, Remover::Terminates),
-        (off, KARPENTER, Remover::Drains),
+    let (mut on, off) = (Config::of_default_values(), Config::default());
+    on.taints.terminating.push("mine/terminate".into());
+    on.taints.draining.push("mine/drain".into());
+    for (config, key, next) in [
+        (&on, AUTOSCALER, NextStep::LooksAgain),
+        (&on, KARPENTER, NextStep::DrainsUnderGate),
+        (&on, "mine/terminate", NextStep::Terminates),
+        (&on, "mine/drain", NextStep::Drains),
+        (&off, AUTOSCALER, NextStep::Terminates),
+        (&off, KARPENTER, NextStep::Drains),
     ] {
-        assert_eq!(policy.remover(key, &keys), remover, "{key}");
+        let remover = config.taints.remover(key).unwrap();
+        assert_eq!(NextStep::after_taint(config, remover, None), next, "{key}");
     }
 }
 
 #[test]
 fn the_window_narrows_for_a_node_that_was_refused_before() {
-    let windows = |remover| [0, 1, 2].map(|refusals| POLICY.window(remover, refusals).as_secs());
-    assert_eq!(windows(Remover::AsksToDelete), [5, 0, 0]);
-    assert_eq!(windows(Remover::Terminates), [60, 60, 15]);
+    let windows = |next: NextStep| [0, 1, 2].map(|n| next.window(&Config::default(), n).as_secs());
+    assert_eq!(windows(NextStep::DrainsUnderGate), [5, 0, 0]);
+    assert_eq!(windows(NextStep::Terminates), [60, 60, 15]);
+}
+
+#[test]
+fn with_no_verdict_the_gate_goes_by_what_it_can_read() {
+    use NextStep::{Drains, DrainsUnderGate, LooksAgain, Terminates};
+    let (one, none) = (|| PodList { named: Vec::new(), count: 1 }, PodList::default);
+    let blocked = Finding::Blocked { bound: one(), in_flight: none() };
+    let (awaiting, unproven) = (Finding::Awaiting(one()), Finding::Unproven(Shortfall::NotWarm));
+    for (finding, pods_are_slow, next, refusals, enforced, expected) in [
+        (&blocked, false, Drains, 9, true, Fallback::Refuse { bound: one(), in_flight: none() }),
+        (
+            &awaiting,
+            false,
+            LooksAgain,
+            0,
+            true,
+            Fallback::Refuse { bound: none(), in_flight: one() },
+        ),
+        (&awaiting, false, LooksAgain, 0, false, Fallback::Allow),
+        (&awaiting, false, DrainsUnderGate, 0, true, Fallback::Allow),
+        (&unproven, false, Terminates, 0, true, Fallback::Unchecked),
+        (&unproven, true, Terminates, 1, true, Fallback::RefuseUnread),
+        (&unproven, true, Terminates, 2, true, Fallback::Unchecked),
+        (&unproven, true, LooksAgain, 0, true, Fallback::Unchecked),
+    ] {
+        let glance = Glance { finding: finding.clone(), pods_are_slow };
+        assert_eq!(glance.fallback(next, refusals, enforced), expected, "{finding:?} {next:?}");
+    }
+}
+
+#[test]
+fn karpenter_is_told_to_retry_only_while_it_has_tries_left() {
+    let asks = |retries: Retries, seconds| {
+        retries.would_ask_again(&taint(KARPENTER), secs(seconds), noon())
+    };
+    assert_eq!([asks(Retries::WhenTold, 15), asks(Retries::WhenTold, 16)], [true, false]);
+    assert!(!asks(Retries::Never, 0));
 }
 
 #[test]
@@ -81,8 +131,11 @@ fn cluster_autoscaler_is_asked_again_only_while_it_would_try_again() {
         (begun(4), Duration::ZERO, false),
         (begun(-3600), secs(3), false),
         (taint(AUTOSCALER), Duration::ZERO, true),
-        (taint(KARPENTER), Duration::ZERO, false),
     ] {
-        assert_eq!(may_ask_again(&taint, tried_for, noon()), expected, "{taint:?} {tried_for:?}");
+        assert_eq!(
+            Retries::OnConflict.would_ask_again(&taint, tried_for, noon()),
+            expected,
+            "{taint:?} {tried_for:?}"
+        );
     }
 }

@@ -1,5 +1,5 @@
 use jiff::SignedDuration;
-use lastcall_rules::taint_gate::Remover;
+use lastcall_rules::taint_gate::NextStep;
 use lastcall_rules::verdict::{
     Ack, Finding, GateQuestion, Moot, PODS_NAMED, Question, Shortfall, Tally,
 };
@@ -12,7 +12,7 @@ fn gate(taint_key: &str) -> Question {
     let gate = GateQuestion {
         taint_key: taint_key.to_owned(),
         taint_value: String::new(),
-        remover: if taint_key == KARPENTER { Remover::Drains } else { Remover::Terminates },
+        next: if taint_key == KARPENTER { NextStep::Drains } else { NextStep::Terminates },
         node_resource_version: "5".to_owned(),
         asked_at: noon(),
         window: SignedDuration::from_secs(60),
@@ -129,15 +129,15 @@ fn each_question_has_its_own_blockers() {
 
 #[test]
 fn a_remover_that_comes_back_is_refused_only_for_what_it_would_then_miss() {
-    let asking = |remover, window| {
+    let asking = |next, window| {
         let mut question = gate(KARPENTER);
         let gate = question.gate.as_mut().unwrap();
-        (gate.remover, gate.window) = (remover, SignedDuration::from_secs(window));
+        (gate.next, gate.window) = (next, SignedDuration::from_secs(window));
         question
     };
     let (autoscaler, karpenter) =
-        (asking(Remover::LooksAgain, 60), asking(Remover::AsksToDelete, 5));
-    let refused_before = asking(Remover::AsksToDelete, 0);
+        (asking(NextStep::LooksAgain, 60), asking(NextStep::DrainsUnderGate, 5));
+    let refused_before = asking(NextStep::DrainsUnderGate, 0);
     let evict = |age, value| {
         arrived("marked", age, annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", value))
     };

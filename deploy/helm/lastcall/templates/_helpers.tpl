@@ -42,27 +42,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- ternary .Values.taintGate.strict .Values.strict (kindIs "bool" .Values.taintGate.strict) -}}
 {{- end }}
 
-{{- define "lastcall.autoscalerLooksAgain" -}}
-{{- $set := .Values.taintGate.autoscalerLooksAgain -}}
-{{- ternary $set (semverCompare ">=1.26.0-0" .Capabilities.KubeVersion.Version) (kindIs "bool" $set) -}}
-{{- end }}
-
-{{/* These repeat their defaults, because `helm upgrade --reuse-values` leaves out newer values. */}}
-{{- define "lastcall.deletionGate" -}}
-{{- dig "enabled" true (.Values.deletionGate | default dict) -}}
-{{- end }}
-
-{{- define "lastcall.steering" -}}
-{{- dig "enabled" true (.Values.steering | default dict) -}}
-{{- end }}
-
-{{- define "lastcall.letFinish" -}}
-{{- dig "enabled" false (.Values.letFinish | default dict) -}}
-{{- end }}
-
 {{/* letFinish.namespaceSelector, as kubectl takes a selector. */}}
 {{- define "lastcall.letFinishNamespaces" -}}
-{{- $selector := dig "namespaceSelector" dict (.Values.letFinish | default dict) -}}
+{{- $selector := .Values.letFinish.namespaceSelector | default dict -}}
 {{- $terms := list -}}
 {{- range $key, $value := $selector.matchLabels -}}
 {{- $terms = append $terms (printf "%s=%s" $key $value) -}}
@@ -79,10 +61,6 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- join "," $terms -}}
 {{- end }}
 
-{{- define "lastcall.letFinishLimit" -}}
-{{- dig "limit" "1h" (.Values.letFinish | default dict) -}}
-{{- end }}
-
 {{/* A duration such as 1m30s, in milliseconds. */}}
 {{- define "lastcall.millis" -}}
 {{- $units := dict "ms" 1 "s" 1000 "m" 60000 "h" 3600000 "d" 86400000 -}}
@@ -96,8 +74,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* What the replicas and the test pod share: where they run, at the restricted Pod Security level. */}}
 {{- define "lastcall.podSettings" -}}
 enableServiceLinks: false
-{{- $restricted := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "seccompProfile" (dict "type" "RuntimeDefault") }}
-securityContext: {{- toYaml (.Values.podSecurityContext | default $restricted) | nindent 2 }}
+securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
 {{- with .Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -125,8 +102,7 @@ tolerations: {{- toYaml $tolerations | nindent 2 }}
 image: {{ include "lastcall.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
-{{- $restricted := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
-securityContext: {{- toYaml (.Values.securityContext | default $restricted) | nindent 2 }}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- with .Values.resources }}
 resources: {{- toYaml . | nindent 2 }}
 {{- end }}

@@ -2,7 +2,7 @@
 {{- define "lastcall.webhook" -}}
 admissionReviewVersions: [v1]
 sideEffects: NoneOnDryRun
-timeoutSeconds: {{ .seconds | default .root.Values.webhookTimeoutSeconds | default 3 | int }}
+timeoutSeconds: {{ .seconds | default .root.Values.webhookTimeoutSeconds | int }}
 clientConfig:
   service:
     name: {{ include "lastcall.fullname" .root }}

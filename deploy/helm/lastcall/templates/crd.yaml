@@ -1,5 +1,5 @@
 {{- /* A template rather than files in crds/, which Helm would never upgrade. */ -}}
-{{- if dig "install" true (.Values.crds | default dict) }}
+{{- if .Values.crds.install }}
 {{- range list "crd" "record-crd" }}
 {{- $crd := $.Files.Get (printf "files/%s.json" .) | fromJson }}
 {{- $name := $crd.metadata.name }}

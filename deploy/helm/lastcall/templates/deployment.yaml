@@ -50,20 +50,19 @@ spec:
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
       topologySpreadConstraints:
-        # With a second one for zones, a node that has no zone label would not be scored at all.
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
+        {{- range $v.topologySpreadConstraints }}
+        - {{- toYaml . | nindent 10 }}
           {{- if $knowsRollouts }}
           matchLabelKeys: [pod-template-hash]
           {{- end }}
           labelSelector:
             matchLabels:
-              {{- include "lastcall.selectorLabels" . | nindent 14 }}
+              {{- include "lastcall.selectorLabels" $ | nindent 14 }}
               app.kubernetes.io/component: server
               {{- if not $knowsRollouts }}
               {{ $rollout }}
               {{- end }}
+        {{- end }}
       containers:
         - name: lastcall
           {{- include "lastcall.containerSettings" . | nindent 10 }}
@@ -83,21 +82,32 @@ spec:
             - --terminating-taints={{ join "," $v.taints.terminating }}
             - --draining-taints={{ join "," $v.taints.draining }}
             - --involuntary-taints={{ join "," $v.taints.involuntary }}
+            - --exempt-namespaces={{ join "," $v.exemptNamespaces }}
+            - --critical-namespaces={{ join "," $v.criticalNamespaces }}
+            - --taint-gate={{ $v.taintGate.enabled }}
             - --taint-gate-strict={{ include "lastcall.taintGateStrict" . }}
             - --taint-gate-window={{ $v.taintGate.window }}
-            - --autoscaler-looks-again={{ include "lastcall.autoscalerLooksAgain" . }}
-            - --deletion-gate={{ include "lastcall.deletionGate" . }}
-            {{- if eq (include "lastcall.steering" .) "true" }}
+            {{- if kindIs "bool" $v.taintGate.autoscalerLooksAgain }}
+            - --autoscaler-looks-again={{ $v.taintGate.autoscalerLooksAgain }}
+            {{- end }}
+            - --unseen-autoscaler-looks-again={{ semverCompare ">=1.26.0-0" .Capabilities.KubeVersion.Version }}
+            - --cordon-gate={{ $v.cordonGate.enabled }}
+            - --deletion-gate={{ $v.deletionGate.enabled }}
+            {{- if $v.steering.enabled }}
             - --steering=true
-            - --steering-cordoned={{ dig "cordoned" false ($v.steering | default dict) }}
+            - --steering-cordoned={{ $v.steering.cordoned }}
             - --mutating-webhook-configuration={{ $name }}
             {{- end }}
-            {{- if eq (include "lastcall.letFinish" .) "true" }}
+            {{- if $v.letFinish.enabled }}
             - --let-finish=true
-            - --let-finish-jobs={{ dig "jobs" false $v.letFinish }}
+            - --let-finish-jobs={{ $v.letFinish.jobs }}
             - {{ printf "--let-finish-namespaces=%s" (include "lastcall.letFinishNamespaces" .) | quote }}
+            - --let-finish-fail-open={{ $v.letFinish.failOpen }}
             {{- end }}
-            - --let-finish-limit={{ include "lastcall.letFinishLimit" . }}
+            - --let-finish-limit={{ $v.letFinish.limit }}
+            {{- with $v.letFinish.cordonLimit }}
+            - --let-finish-cordon-limit={{ . }}
+            {{- end }}
             - --canary-namespace={{ $v.canaryNamespace }}
             - --history-max-age={{ $v.history.maxAge }}
             - --history-max-count={{ int $v.history.maxCount }}

@@ -1,3 +1,4 @@
+{{- if .Values.disruptionBudget.enabled }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -5,7 +6,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "lastcall.labels" . | nindent 4 }}
 spec:
-  maxUnavailable: 1
+  maxUnavailable: {{ .Values.disruptionBudget.maxUnavailable }}
   {{- if semverCompare ">=1.27.0-0" .Capabilities.KubeVersion.Version }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   {{- end }}
@@ -13,3 +14,4 @@ spec:
     matchLabels:
       {{- include "lastcall.selectorLabels" . | nindent 6 }}
       app.kubernetes.io/component: server
+{{- end }}

@@ -1,7 +1,7 @@
 {{- define "lastcall.clusterRules" -}}
 - apiGroups: [""]
   resources: [nodes]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, patch]
 - apiGroups: [""]
   resources: [pods]
   verbs: [get, list, watch]
@@ -23,14 +23,24 @@
 - apiGroups: [authorization.k8s.io]
   resources: [subjectaccessreviews]
   verbs: [create]
-{{- if and (eq (include "lastcall.letFinish" .) "true") (include "lastcall.letFinishNamespaces" .) }}
+{{- if .Values.deletionGate.enabled }}
+- apiGroups: [karpenter.sh]
+  resources: [nodeclaims]
+  verbs: [get]
+{{- if eq .Values.mode "enforce" }}
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
+{{- end }}
+{{- end }}
+{{- if .Values.letFinish.enabled }}
 - apiGroups: [""]
   resources: [namespaces]
-  verbs: [get]
+  verbs: [list, watch]
 {{- end }}
 {{- if eq (include "lastcall.injectsCaBundle" .) "true" }}
 - apiGroups: [admissionregistration.k8s.io]
-  resources: [validatingwebhookconfigurations{{ if eq (include "lastcall.steering" .) "true" }}, mutatingwebhookconfigurations{{ end }}]
+  resources: [validatingwebhookconfigurations{{ if .Values.steering.enabled }}, mutatingwebhookconfigurations{{ end }}]
   resourceNames: [{{ include "lastcall.fullname" . }}]
   verbs: [get, list, watch, update]
 {{- end }}
@@ -61,7 +71,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "lastcall.labels" . | nindent 4 }}
-  {{- with (.Values.serviceAccount | default dict).annotations }}
+  {{- with .Values.serviceAccount.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 {{ include "lastcall.grant" (dict "root" . "account" $name "name" $name "rules" (include "lastcall.clusterRules" .)) }}

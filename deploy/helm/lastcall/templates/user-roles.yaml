@@ -29,6 +29,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list]
   {{- end }}
 {{- end }}
 ---

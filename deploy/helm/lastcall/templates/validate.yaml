@@ -3,24 +3,26 @@
 {{- $certificates := $v.certificates -}}
 
 {{- range list
-  (list "commitBound" $v.commitBound "1s")
-  (list "leaseDuration" $v.leaseDuration "1s")
-  (list "maxTaintAge" $v.maxTaintAge "1s")
-  (list "taintGate.window" $v.taintGate.window "1s")
-  (list "letFinish.limit" (include "lastcall.letFinishLimit" .) "1s")
-  (list "certificates.validity" $certificates.validity (ternary "1h" "5s" (eq $certificates.mode "certManager")))
-  (list "certificates.caValidity" $certificates.caValidity "15s")
+  (list "commitBound" $v.commitBound "1s" "1h")
+  (list "leaseDuration" $v.leaseDuration "1s" "1h")
+  (list "drainDelay" $v.drainDelay "0s" "24h")
+  (list "maxTaintAge" $v.maxTaintAge "1s" "3650d")
+  (list "history.maxAge" $v.history.maxAge "1s" "3650d")
+  (list "taintGate.window" $v.taintGate.window "1s" "24h")
+  (list "letFinish.limit" $v.letFinish.limit "1s" "7d")
+  (list "letFinish.cordonLimit" ($v.letFinish.cordonLimit | default "1s") "1s" "7d")
+  (list "certificates.validity" $certificates.validity (ternary "1h" "5s" (eq $certificates.mode "certManager")) "36600d")
+  (list "certificates.caValidity" $certificates.caValidity "15s" "36600d")
 -}}
-{{- if lt (include "lastcall.millis" (index . 1) | int64) (include "lastcall.millis" (index . 2) | int64) -}}
+{{- $millis := include "lastcall.millis" (index . 1) | int64 -}}
+{{- if lt $millis (include "lastcall.millis" (index . 2) | int64) -}}
 {{- fail (printf "%s is %s, but must be at least %s" (index . 0) (index . 1) (index . 2)) -}}
+{{- else if gt $millis (include "lastcall.millis" (index . 3) | int64) -}}
+{{- fail (printf "%s is %s, but must be at most %s" (index . 0) (index . 1) (index . 3)) -}}
 {{- end -}}
 {{- end -}}
 
-{{- if gt (include "lastcall.millis" (include "lastcall.letFinishLimit" .) | int64) 604800000 -}}
-{{- fail "letFinish.limit must be at most 7d" -}}
-{{- end -}}
-
-{{- if and (dig "jobs" false ($v.letFinish | default dict)) (ne (include "lastcall.letFinish" .) "true") -}}
+{{- if and $v.letFinish.jobs (not $v.letFinish.enabled) -}}
 {{- fail "letFinish.jobs needs letFinish.enabled" -}}
 {{- end -}}
 

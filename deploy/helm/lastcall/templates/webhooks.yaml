@@ -1,4 +1,8 @@
 {{- $v := .Values -}}
+{{- if not $v.cordonGate -}}
+{{- fail "the chart's newer values are missing: upgrade with --reset-then-reuse-values in place of --reuse-values" -}}
+{{- end -}}
+{{- $enforces := eq $v.mode "enforce" -}}
 {{- $critical := append $v.criticalNamespaces .Release.Namespace | uniq -}}
 {{- $hasMatchConditions := semverCompare ">=1.28.0-0" .Capabilities.KubeVersion.Version -}}
 apiVersion: admissionregistration.k8s.io/v1
@@ -11,7 +15,7 @@ webhooks:
   {{- range $isPod := list false true }}
   - name: {{ if $isCritical }}critical-{{ end }}{{ if $isPod }}pod-{{ end }}placement.lastcall.internal
     {{- include "lastcall.webhook" (dict "root" $ "path" "/admit/placement") | nindent 4 }}
-    failurePolicy: {{ ternary "Fail" "Ignore" (and $v.strict (eq $v.mode "enforce") (not $isCritical)) }}
+    failurePolicy: {{ ternary "Fail" "Ignore" (and $v.strict $enforces (not $isCritical)) }}
     rules:
       - apiGroups: [""]
         apiVersions: [v1]
@@ -33,13 +37,8 @@ webhooks:
   - name: taint.lastcall.internal
     {{- include "lastcall.webhook" (dict "root" . "path" "/admit/node") | nindent 4 }}
     {{- /* Without matchConditions, Fail would stop every node update while lastcall is down. */}}
-    failurePolicy: {{ ternary "Fail" "Ignore" (and $hasMatchConditions (eq $v.mode "enforce") (eq (include "lastcall.taintGateStrict" .) "true")) }}
-    rules:
-      - apiGroups: [""]
-        apiVersions: [v1]
-        operations: [UPDATE]
-        resources: [nodes]
-        scope: Cluster
+    failurePolicy: {{ ternary "Fail" "Ignore" (and $hasMatchConditions $enforces (eq (include "lastcall.taintGateStrict" .) "true")) }}
+    {{- include "lastcall.nodeUpdates" . | nindent 4 }}
     {{- if $hasMatchConditions }}
     matchConditions:
       - name: adds-a-scale-down-taint
@@ -58,13 +57,23 @@ webhooks:
       - name: is-not-being-deleted
         expression: "!has(oldObject.metadata.deletionTimestamp)"
       - name: is-not-ungated
-        expression: >-
-          !has(object.metadata.annotations) ||
-          !('lastcall.internal/ungated' in object.metadata.annotations) ||
-          object.metadata.annotations['lastcall.internal/ungated'] != 'true'
+        expression: >- {{- include "lastcall.isNotUngated" . | nindent 10 }}
     {{- end }}
   {{- end }}
-  {{- if eq (include "lastcall.deletionGate" .) "true" }}
+  {{- if $v.cordonGate.enabled }}
+  - name: cordon.lastcall.internal
+    {{- include "lastcall.webhook" (dict "root" . "path" "/admit/cordon" "seconds" 10) | nindent 4 }}
+    {{- /* Also when strict, because `kubectl drain` drains even if its cordon fails. */}}
+    failurePolicy: Ignore
+    {{- include "lastcall.nodeUpdates" . | nindent 4 }}
+    {{- if $hasMatchConditions }}
+    matchConditions:
+      - name: cordons
+        expression: has(object.spec.unschedulable) && !has(oldObject.spec.unschedulable)
+    {{- end }}
+  {{- end }}
+  {{- if $v.deletionGate.enabled }}
+  {{- $failsClosed := and $hasMatchConditions $enforces (not (trim $v.enforceOn)) }}
   - name: deletion.lastcall.internal
     {{- include "lastcall.webhook" (dict "root" . "path" "/admit/nodeclaim") | nindent 4 }}
     failurePolicy: Ignore
@@ -74,16 +83,64 @@ webhooks:
         operations: [DELETE]
         resources: [nodeclaims]
         scope: Cluster
+      - apiGroups: [karpenter.sh]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodeclaims/status]
+        scope: Cluster
+    {{- if $hasMatchConditions }}
+    matchConditions:
+      - name: is-a-deletion-or-the-last-write
+        expression: >-
+          request.operation == 'DELETE' ||
+          {{- include "lastcall.isLastWrite" . | nindent 10 }}
+          {{- if $failsClosed }} && !{{ include "lastcall.isWithinLimit" . | indent 10 | trim }}{{ end }}
+    {{- end }}
+  {{- if $failsClosed }}
+  - name: bounded-deletion.lastcall.internal
+    {{- include "lastcall.webhook" (dict "root" . "path" "/admit/nodeclaim") | nindent 4 }}
+    failurePolicy: Fail
+    rules:
+      - apiGroups: [karpenter.sh]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodeclaims/status]
+        scope: Cluster
+    matchConditions:
+      - name: is-the-last-write-within-the-limit
+        expression: >-
+          {{- include "lastcall.isLastWrite" . | nindent 10 }} &&
+          {{- include "lastcall.isWithinLimit" . | nindent 10 }}
   {{- end }}
-  {{- if eq (include "lastcall.letFinish" .) "true" }}
-  - name: eviction.lastcall.internal
-    {{- include "lastcall.webhook" (dict "root" . "path" "/admit/eviction") | nindent 4 }}
+  {{- /* For Karpenter before 1.10, which calls the cloud before that write. */}}
+  - name: early-deletion.lastcall.internal
+    {{- include "lastcall.webhook" (dict "root" . "path" "/admit/termination") | nindent 4 }}
     failurePolicy: Ignore
+    {{- include "lastcall.nodeUpdates" . | nindent 4 }}
+    {{- if $hasMatchConditions }}
+    {{- $label := "'node.kubernetes.io/exclude-from-external-load-balancers'" }}
+    matchConditions:
+      - name: begins-a-termination
+        expression: >-
+          has(oldObject.metadata.deletionTimestamp) && has(oldObject.spec.taints) &&
+          has(object.metadata.labels) && {{ $label }} in object.metadata.labels &&
+          !(has(oldObject.metadata.labels) && {{ $label }} in oldObject.metadata.labels)
+    {{- end }}
+  {{- end }}
+  {{- if or $v.letFinish.enabled $v.deletionGate.enabled $v.cordonGate.enabled }}
+  {{- range $isCritical := list false true }}
+  - name: {{ if $isCritical }}critical-{{ end }}eviction.lastcall.internal
+    {{- include "lastcall.webhook" (dict "root" $ "path" "/admit/eviction") | nindent 4 }}
+    failurePolicy: {{ ternary "Fail" "Ignore" (and $v.letFinish.enabled $enforces (not $v.letFinish.failOpen) (not $isCritical)) }}
     rules:
       - apiGroups: [""]
         apiVersions: [v1]
         operations: [CREATE]
         resources: [pods/eviction]
         scope: Namespaced
-    {{- include "lastcall.guardedNamespaces" . | nindent 4 }}
+    {{- include "lastcall.guardedNamespaces" $ | nindent 4 }}
+        - key: kubernetes.io/metadata.name
+          operator: {{ ternary "In" "NotIn" $isCritical }}
+          values: {{ toJson $critical }}
+  {{- end }}
   {{- end }}

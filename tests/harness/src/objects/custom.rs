@@ -12,7 +12,7 @@ use crate::{Cluster, Named, from_json, unique, until};
 
 impl Cluster {
     /// Defines a cluster-scoped resource that takes any fields, unless it exists, and waits until
-    /// it is served. Its status is written with the rest of the object.
+    /// it is served. Its status is a subresource.
     pub async fn define(&self, group: &str, version: &str, kind: &str) -> Api<DynamicObject> {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
         let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
@@ -26,6 +26,7 @@ impl Cluster {
                     "name": version,
                     "served": true,
                     "storage": true,
+                    "subresources": {"status": {}},
                     "schema": {"openAPIV3Schema": schema},
                 }],
             },

@@ -1,12 +1,14 @@
 //! Making and reading the objects that tests are about.
 
 mod custom;
+mod karpenter;
 mod nodes;
 mod pods;
 mod users;
 
 pub use custom::NodeClaims;
 use k8s_openapi::api::core::v1::{Event, Namespace};
+pub use karpenter::{Karpenter, Machine, Pass};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Resource};
 pub use nodes::{CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, NodeBuilder};

@@ -1,46 +1,58 @@
-//! The deletion of a `NodeClaim`, as a review.
+//! Karpenter's writes on the way to terminating a machine, as reviews.
 
+use lastcall_rules::Config;
+use lastcall_rules::node::NodeObject;
+use lastcall_rules::node_claim::{GROUP, LOAD_BALANCER_LABEL, NodeClaim, PLURAL};
 use lastcall_rules::text::is_object_name;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-use crate::cluster::nodes::NodeScope;
 use crate::gates::review::{Request, Subject};
 use crate::http::Refusal;
 
-pub struct NodeClaim {
-    pub node: String,
+pub enum ClaimWrite {
+    /// It always passes. It only shows which of a node and its claim was deleted first.
+    Deletion(NodeClaim),
+    /// The last write before the call to the cloud.
+    Drained(NodeClaim),
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Object {
-    metadata: Metadata,
-    status: Status,
+impl Subject for ClaimWrite {
+    type Object = NodeClaim;
+
+    fn of(request: &mut Request<'_, NodeClaim>, _: &Config) -> Result<Option<Self>, Refusal> {
+        let write = if request.is("DELETE", [GROUP, PLURAL, ""]) {
+            let claim = request.old_object()?;
+            claim.metadata.deletion_timestamp.is_none().then_some(Self::Deletion(claim))
+        } else if request.is("UPDATE", [GROUP, PLURAL, "status"]) {
+            let (old, new) = (request.old_object()?, request.object()?);
+            (new.is_draining() && !old.is_past_the_gate()).then_some(Self::Drained(new))
+        } else {
+            None
+        };
+        Ok(write.filter(|write| is_object_name(write.node())))
+    }
+
+    fn node(&self) -> &str {
+        let (Self::Deletion(claim) | Self::Drained(claim)) = self;
+        &claim.status.node_name
+    }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    deletion_timestamp: Option<IgnoredAny>,
+/// The patch with which Karpenter begins to terminate a node that it has tainted before.
+pub struct FirstStep {
+    node: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    node_name: String,
-}
+impl Subject for FirstStep {
+    type Object = NodeObject;
 
-impl Subject for NodeClaim {
-    type Object = Object;
-
-    fn of(request: &mut Request<'_, Object>, _: &NodeScope) -> Result<Option<Self>, Refusal> {
-        if !request.is("DELETE", ["karpenter.sh", "nodeclaims", ""]) {
+    fn of(request: &mut Request<'_, NodeObject>, config: &Config) -> Result<Option<Self>, Refusal> {
+        if !request.is("UPDATE", ["", "nodes", ""]) {
             return Ok(None);
         }
-        let Object { metadata, status } = request.old_object()?;
-        let is_gated = metadata.deletion_timestamp.is_none() && is_object_name(&status.node_name);
-        Ok(is_gated.then_some(Self { node: status.node_name }))
+        let (old, new) = (request.old_object()?, request.object()?);
+        let has_label = |node: &NodeObject| node.metadata.labels.contains_key(LOAD_BALANCER_LABEL);
+        let is_first = has_label(&new) && !has_label(&old) && !old.facts(config).taints.is_empty();
+        Ok(is_first.then_some(Self { node: old.metadata.name }))
     }
 
     fn node(&self) -> &str {

@@ -10,17 +10,17 @@ use futures::TryFutureExt;
 use jiff::Timestamp;
 use lastcall_api::{CANARY_MESSAGE, CANARY_POD};
 use lastcall_rules::PodId;
-use lastcall_rules::placement::{Evidence, Need, Neighbours, Placement, Read, Route, Ruling};
+use lastcall_rules::placement::{Company, Evidence, Need, Placement, Read, Route, Ruling};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use self::words::{Reason, word};
 use super::{Answer, Gate, Review};
-use crate::audit::Audit;
 use crate::cluster::SharedMember;
 use crate::cluster::api::{ApiError, Lane};
 use crate::cluster::nodes::NodeReader;
 use crate::cluster::pods::{self, Phases, PodLister};
+use crate::recorder::Recorder;
 use crate::reports::unplaced::Unplaced;
 
 /// For all of a placement's reads together: half the webhook's timeout.
@@ -33,7 +33,7 @@ pub struct PlacementGate {
     pub lane: Lane,
     pub nodes: NodeReader,
     pub pods: Arc<PodLister>,
-    pub audit: Arc<Audit>,
+    pub recorder: Arc<Recorder>,
     pub unplaced: Arc<Unplaced>,
     /// The node in this release's own canaries.
     pub canary_node: String,
@@ -98,7 +98,7 @@ impl PlacementGate {
             && let Some((pod, owner)) = self.rejected_pod(placement, evidence, deadline).await
         {
             let (advisory, now) = (!answer.enforced, self.member.moment());
-            self.audit.rejection((&pod, owner), &placement.node, &answer.message, advisory, now);
+            self.recorder.rejection((&pod, owner), &placement.node, &answer.message, advisory, now);
             if answer.enforced && matches!(placement.route, Route::Binding(_)) {
                 self.unplaced.denied(&pod, &placement.node, now);
             }
@@ -120,14 +120,14 @@ impl PlacementGate {
             }
             Need::Pod => evidence.pod = Some(pod(&placement.pod).await),
             Need::Creator(creator) => evidence.creator = Some(pod(creator).await),
-            Need::Neighbours => {
-                let (asked, rule) = (placement.clone(), self.member.settings.workload);
-                let count = move |found: &mut Neighbours, pod: &_| {
+            Need::Company => {
+                let (asked, rule) = (placement.clone(), self.member.config.workload);
+                let count = move |found: &mut Company, pod: &_| {
                     found.count(&asked, pod, rule, Timestamp::now());
                 };
                 let listed =
                     self.pods.fold(&placement.node, Phases::Unfinished, count).map_ok(Some);
-                evidence.neighbours = Some(read(listed, deadline).await);
+                evidence.company = Some(read(listed, deadline).await);
             }
         }
     }

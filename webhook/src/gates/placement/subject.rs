@@ -2,10 +2,9 @@
 
 use lastcall_rules::placement::{Placement, Route};
 use lastcall_rules::pod::{PodMeta, PodSpec, PodStatus};
-use lastcall_rules::{Pod, PodId};
+use lastcall_rules::{Config, Pod, PodId};
 use serde::Deserialize;
 
-use crate::cluster::nodes::NodeScope;
 use crate::gates::review::{Request, Subject};
 use crate::http::Refusal;
 
@@ -30,7 +29,7 @@ struct Target {
 impl Subject for Placement {
     type Object = PodOrBinding;
 
-    fn of(request: &mut Request<'_, PodOrBinding>, _: &NodeScope) -> Result<Option<Self>, Refusal> {
+    fn of(request: &mut Request<'_, PodOrBinding>, _: &Config) -> Result<Option<Self>, Refusal> {
         let is_create = request.is("CREATE", ["", "pods", ""]);
         // The older route drops the UID before storing, so there it proves nothing.
         let drops_uid = request.is("CREATE", ["", "bindings", ""]);
@@ -41,8 +40,9 @@ impl Subject for Placement {
         let (node, pod, route) = if is_create {
             let id = request.pod_id(metadata.name.clone(), Some(metadata.uid.clone()));
             let node = spec.node_name.as_str().into();
-            let pod = Box::new(Pod { metadata, spec, status });
-            (node, id, Route::Create { pod, creator: request.creator() })
+            let pod =
+                Box::new(Pod { metadata: PodMeta { pinned: true, ..metadata }, spec, status });
+            (node, id, Route::Create { pod, creator: request.sender() })
         } else {
             let id = request.pod_id(metadata.name, (!drops_uid).then_some(metadata.uid));
             (target.name, id, Route::Binding(metadata.annotations))

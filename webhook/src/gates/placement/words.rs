@@ -12,7 +12,9 @@ pub enum Reason {
     NodeOpen,
     NotWorkload,
     Companion,
+    Insisted,
     Tainted,
+    Cordoned,
     Cleared,
     NodeNotFound,
     PodUnverified,
@@ -24,8 +26,9 @@ pub enum Reason {
 impl answer::Reason for Reason {
     fn effect(self) -> Effect {
         match self {
-            Self::NodeOpen | Self::NotWorkload | Self::Companion => Effect::Allow,
+            Self::NodeOpen | Self::NotWorkload | Self::Companion | Self::Insisted => Effect::Allow,
             Self::Tainted
+            | Self::Cordoned
             | Self::Cleared
             | Self::NodeNotFound
             | Self::PodUnverified
@@ -44,6 +47,7 @@ pub fn word(ruling: &Ruling, placement: &Placement) -> Answer<Reason> {
         Ruling::Allow(Allowed::NodeOpen) => Reason::NodeOpen.into(),
         Ruling::Allow(Allowed::NotWorkload) => Reason::NotWorkload.into(),
         Ruling::Allow(Allowed::Companion) => Reason::Companion.into(),
+        Ruling::Allow(Allowed::Insisted) => Reason::Insisted.into(),
         Ruling::Deny(denial) => {
             let (reason, why) = explain(denial, &placement.node);
             Answer::new(reason, &format!("{why}; {}", advice(denial)))
@@ -69,12 +73,12 @@ fn explain(denial: &Denial, node: &str) -> (Reason, String) {
     };
     let (reason, cause) = match closed_by {
         ClosedBy::Taint(key) => (Reason::Tainted, format!("taint {key}")),
-        ClosedBy::Clearance(closure) => {
-            (Reason::Cleared, format!("clearance {}", closure.clearance))
-        }
+        ClosedBy::Cordon => (Reason::Cordoned, "it is cordoned".to_owned()),
+        ClosedBy::Removal => (Reason::Cleared, "kubectl lastcall remove has begun".to_owned()),
+        ClosedBy::Clearance(name) => (Reason::Cleared, format!("clearance {name}")),
     };
     let (reason, doubt) = match objection {
-        Objection::Workload => (reason, ""),
+        Objection::Workload | Objection::Pinned => (reason, ""),
         Objection::UidUnverified => {
             (Reason::PodUnverified, ", and the binding does not name the pod's UID")
         }
@@ -92,6 +96,12 @@ fn advice(denial: &Denial) -> &'static str {
         Denial::Closed(_, Objection::Workload) => {
             "the pod needs another node. If it may die with this one, annotate it \
              lastcall.internal/expendable=true"
+        }
+        // `kubectl debug` can choose a namespace, but cannot set an annotation.
+        Denial::Closed(_, Objection::Pinned) => {
+            "the pod needs another node. If it may die with this one, annotate it \
+             lastcall.internal/expendable=true, or create it in a namespace that is labelled \
+             lastcall.internal/ignore"
         }
         Denial::Closed(_, Objection::UidUnverified) => {
             "post it to pods/binding with metadata.uid set"

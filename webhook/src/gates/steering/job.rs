@@ -1,14 +1,14 @@
 //! Notes which pod pinned a Job to a node. The Job's pods are created by its controller, so the
 //! placement gate could not otherwise tell that they are that pod's companions.
 
+use lastcall_rules::Config;
 use lastcall_rules::steering::COMPANION_LABEL;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::{Reason, set_label};
+use super::Reason;
 use crate::cluster::SharedMember;
-use crate::cluster::nodes::NodeScope;
 use crate::gates::review::Request;
 use crate::gates::{Answer, Gate, Review, Subject};
 use crate::http::Refusal;
@@ -58,13 +58,13 @@ struct PodSpec {
 impl Subject for PinnedJob {
     type Object = Job;
 
-    fn of(request: &mut Request<'_, Job>, _: &NodeScope) -> Result<Option<Self>, Refusal> {
+    fn of(request: &mut Request<'_, Job>, _: &Config) -> Result<Option<Self>, Refusal> {
         if !request.is("CREATE", ["batch", "jobs", ""]) {
             return Ok(None);
         }
         let Template { metadata, spec } = request.object()?.spec.template;
         let creator_uid =
-            request.creator().and_then(|pod| pod.uid).filter(|_| !spec.node_name.is_empty());
+            request.sender().and_then(|pod| pod.uid).filter(|_| !spec.node_name.is_empty());
         Ok(creator_uid.map(|creator_uid| Self { node: spec.node_name, creator_uid, metadata }))
     }
 
@@ -88,7 +88,13 @@ impl Gate for JobMarking {
         }
         let has_labels = metadata.as_ref().is_some_and(|metadata| metadata.labels.is_some());
         let room = metadata.is_none().then(|| json!({"op": "add", "path": METADATA, "value": {}}));
-        let label = set_label(METADATA, has_labels, COMPANION_LABEL, creator_uid);
+        let label = if has_labels {
+            let path = format!("{METADATA}/labels/{}", COMPANION_LABEL.replace('/', "~1"));
+            json!({"op": "add", "path": path, "value": creator_uid})
+        } else {
+            let labels = json!({COMPANION_LABEL: creator_uid});
+            json!({"op": "add", "path": format!("{METADATA}/labels"), "value": labels})
+        };
         Answer::patching(Reason::JobMarked, room.into_iter().chain([label]).collect())
     }
 }

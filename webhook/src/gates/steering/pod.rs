@@ -1,90 +1,61 @@
-//! Gives a new pod that tolerates a closed node's taint an affinity that avoids that node.
+//! Gives a pod that tolerates a closed node's taint an affinity that avoids that node.
 
 use std::sync::Arc;
 
-use lastcall_rules::Pod;
-use lastcall_rules::pod::{PodMeta, PodSpec, Toleration};
-use lastcall_rules::steering::{CLOSED_LABEL, Detour};
+use lastcall_rules::affinity::{Affinity, Term};
+use lastcall_rules::node::CLOSED_LABEL;
+use lastcall_rules::steering::Detour;
 use lastcall_rules::text::plain;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use lastcall_rules::{Config, Pod};
 use serde_json::{Value, json};
 
 use super::Reason;
-use crate::audit::{About, Audit, Event, EventReason};
 use crate::cluster::SharedMember;
-use crate::cluster::nodes::NodeScope;
 use crate::gates::review::Request;
 use crate::gates::{Answer, Gate, Review, Subject};
 use crate::http::Refusal;
+use crate::recorder::{About, Event, EventReason, Recorder};
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 
 pub struct PodSteering {
     pub member: SharedMember,
-    pub audit: Arc<Audit>,
-    pub cordons: bool,
+    pub recorder: Arc<Recorder>,
 }
 
-pub struct NewPod {
-    pod: Pod,
-    affinity: Option<Affinity>,
+pub enum PodWrite {
+    /// It hands the pod to the scheduler: a creation, or the lifting of the last scheduling gate.
+    /// Until then, the pod's controller may still want to set the affinity.
+    Release(Pod),
+    /// It drops steering's expressions, as applying the manifest again does. The affinity can no
+    /// longer change, so the API server would refuse that.
+    Undo(Pod, Vec<Value>),
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Object {
-    metadata: PodMeta,
-    spec: Spec,
-}
+impl Subject for PodWrite {
+    type Object = Pod;
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    node_name: String,
-    priority: Option<i32>,
-    tolerations: Vec<Toleration>,
-    affinity: Option<Affinity>,
-}
-
-/// Only the shape is read. The patch adds to it, so the rest stays as it is.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Affinity {
-    node_affinity: Option<NodeAffinity>,
-}
-
-#[derive(Deserialize)]
-struct NodeAffinity {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-    required: Option<Selector>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Selector {
-    node_selector_terms: Option<Vec<Term>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Term {
-    match_expressions: Vec<IgnoredAny>,
-    match_fields: Vec<IgnoredAny>,
-}
-
-impl Subject for NewPod {
-    type Object = Object;
-
-    fn of(request: &mut Request<'_, Object>, _: &NodeScope) -> Result<Option<Self>, Refusal> {
-        if !request.is("CREATE", ["", "pods", ""]) {
+    fn of(request: &mut Request<'_, Pod>, _: &Config) -> Result<Option<Self>, Refusal> {
+        let old = if request.is("UPDATE", ["", "pods", ""]) {
+            Some(request.old_object()?)
+        } else if request.is("CREATE", ["", "pods", ""]) {
+            None
+        } else {
             return Ok(None);
-        }
-        let Object { mut metadata, spec: Spec { node_name, priority, tolerations, affinity } } =
-            request.object()?;
-        metadata.namespace = request.pod_id(String::new(), None).namespace.into();
-        let spec = PodSpec { node_name, priority, tolerations, ..PodSpec::default() };
-        Ok(Some(Self { pod: Pod { metadata, spec, ..Pod::default() }, affinity }))
+        };
+        let mut pod = request.object()?;
+        pod.metadata.namespace = request.pod_id(String::new(), None).namespace.into();
+        let is_gated = |pod: &Pod| !pod.spec.scheduling_gates.is_empty();
+        Ok(match old.filter(|old| !is_gated(old)) {
+            None => {
+                (!is_gated(&pod) && pod.spec.node_name.is_empty()).then_some(Self::Release(pod))
+            }
+            Some(old) => {
+                let (had, has) = (expressions(&old), expressions(&pod));
+                let dropped: Vec<_> = had.into_iter().filter(|one| !has.contains(one)).collect();
+                (!dropped.is_empty()).then_some(Self::Undo(pod, dropped))
+            }
+        })
     }
 
     fn node(&self) -> &'static str {
@@ -96,21 +67,19 @@ impl Gate for PodSteering {
     const NAME: &'static str = super::NAME;
     const PATH: &'static str = "/steer/pod";
     const UNREADABLE: Option<Reason> = Some(Reason::Unreadable);
-    type Subject = NewPod;
+    type Subject = PodWrite;
     type Reason = Reason;
 
-    async fn decide(&self, review: &Review<NewPod>) -> Answer<Reason> {
-        let NewPod { pod, affinity } = &review.subject;
-        let terms = terms_of(affinity.as_ref()).map_or(1, <[Term]>::len);
-        let Detour { values, node } = self.member.with(|member, now| {
-            let needs = member.may_need_steering(pod)
-                && self.member.settings.workload.is_workload(pod, now.wall);
-            if needs {
-                member.detour(pod, terms, self.cordons, now.moment)
-            } else {
-                Detour::default()
+    async fn decide(&self, review: &Review<PodWrite>) -> Answer<Reason> {
+        let pod = match &review.subject {
+            PodWrite::Release(pod) => pod,
+            PodWrite::Undo(pod, dropped) => {
+                return Answer::patching(Reason::AffinityKept, patch(pod, dropped));
             }
-        });
+        };
+        let terms = terms_of(pod).map_or(1, <[Term]>::len);
+        let Detour { values, node } =
+            self.member.with(|member, now| member.detour(pod, terms, now.wall));
         let Some(node) = node else { return Reason::Unchanged.into() };
         let enforced = !values.is_empty();
         if !review.dry_run {
@@ -119,8 +88,7 @@ impl Gate for PodSteering {
         if !enforced {
             return Answer::audited(Reason::PodSteered, "");
         }
-        let avoid = json!({"key": CLOSED_LABEL, "operator": "NotIn", "values": values});
-        Answer::patching(Reason::PodSteered, patch(affinity.as_ref(), &avoid))
+        Answer::patching(Reason::PodSteered, patch(pod, &[avoiding(&values)]))
     }
 }
 
@@ -139,21 +107,32 @@ impl PodSteering {
             plain(&who, 640)
         );
         let event = Event::new(EventReason::PodSteered, About::Node, node, &message);
-        self.audit.report(Event { advisory: !enforced, ..event }, [pod.into()], 1);
+        self.recorder.report(Event { advisory: !enforced, ..event }, [pod.into()], 1);
     }
 }
 
-fn terms_of(affinity: Option<&Affinity>) -> Option<&[Term]> {
-    let selector = affinity?.node_affinity.as_ref()?.required.as_ref()?;
-    Some(selector.node_selector_terms.as_deref().unwrap_or_default())
+fn avoiding(values: &[String]) -> Value {
+    json!({"key": CLOSED_LABEL, "operator": "NotIn", "values": values})
 }
 
-/// A node has to match any one term, so each gets the expression.
-fn patch(affinity: Option<&Affinity>, avoid: &Value) -> Vec<Value> {
+/// Those that steering added. Every term has the same.
+fn expressions(pod: &Pod) -> Vec<Value> {
+    let term = terms_of(pod).unwrap_or_default().iter().find(|term| **term != Term::default());
+    let all = term.iter().flat_map(|term| &term.match_expressions);
+    let ours = all.filter(|one| one.key == CLOSED_LABEL && one.operator == "NotIn");
+    ours.map(|one| avoiding(&one.values)).collect()
+}
+
+fn terms_of(pod: &Pod) -> Option<&[Term]> {
+    pod.spec.affinity.as_deref().and_then(Affinity::terms)
+}
+
+/// A node has to match any one term, so each gets the expressions.
+fn patch(pod: &Pod, expressions: &[Value]) -> Vec<Value> {
     let add = |path: &str, value| json!({"op": "add", "path": format!("/spec/affinity{path}"), "value": value});
-    let Some(terms) = terms_of(affinity) else {
-        let selector = json!({"nodeSelectorTerms": [{"matchExpressions": [avoid]}]});
-        return vec![match affinity.map(|affinity| &affinity.node_affinity) {
+    let Some(terms) = terms_of(pod) else {
+        let selector = json!({"nodeSelectorTerms": [{"matchExpressions": expressions}]});
+        return vec![match pod.spec.affinity.as_ref().map(|affinity| &affinity.node_affinity) {
             None => add("", json!({"nodeAffinity": {REQUIRED: selector}})),
             Some(None) => add("/nodeAffinity", json!({REQUIRED: selector})),
             Some(Some(_)) => add(&format!("/nodeAffinity/{REQUIRED}"), selector),
@@ -163,10 +142,12 @@ fn patch(affinity: Option<&Affinity>, avoid: &Value) -> Vec<Value> {
         let path = format!("/nodeAffinity/{REQUIRED}/nodeSelectorTerms/{index}/matchExpressions");
         match (term.match_expressions.is_empty(), term.match_fields.is_empty()) {
             // An empty term matches no node. With an expression it would match most.
-            (true, true) => None,
-            (true, false) => Some(add(&path, json!([avoid]))),
-            (false, _) => Some(add(&format!("{path}/-"), avoid.clone())),
+            (true, true) => Vec::new(),
+            (true, false) => vec![add(&path, json!(expressions))],
+            (false, _) => {
+                expressions.iter().map(|one| add(&format!("{path}/-"), one.clone())).collect()
+            }
         }
     };
-    terms.iter().enumerate().filter_map(extend).collect()
+    terms.iter().enumerate().flat_map(extend).collect()
 }

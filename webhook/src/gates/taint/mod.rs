@@ -6,12 +6,12 @@ mod words;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use lastcall_api::{NodeClearance, Verdict};
-use lastcall_rules::taint_gate::{
-    CLUSTER_AUTOSCALER_TAINT, HOLD, Policy, Remover, gated_taint, may_ask_again, refuses_unread,
-};
-use lastcall_rules::verdict::{Finding, PodList};
-use lastcall_rules::{Node, Taint};
+use lastcall_rules::Taint;
+use lastcall_rules::departure::Way;
+use lastcall_rules::removers::{Remover, Retries};
+use lastcall_rules::taint_gate::{Fallback, Glance, HOLD, NextStep, gated_taint};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
@@ -19,21 +19,19 @@ use self::tries::Tries;
 use self::words::{Reason, Wording};
 use super::node_update::NodeUpdate;
 use super::{Answer, Gate, Review};
-use crate::audit::Audit;
-use crate::audit::metrics::Decision;
-use crate::clearance::{self, Clearances, Inspector, Requests, Ticket, Wish};
+use crate::clearance::{self, Clearances, GateRequest, Inspector, Requests, Ticket};
 use crate::cluster::SharedMember;
-use crate::cluster::api::ApiError;
 use crate::cluster::nodes::NodeReader;
+use crate::cluster::programs::Programs;
+use crate::recorder::Recorder;
+use crate::recorder::metrics::Decision;
 
 /// For the hold and the reads after it together. The webhook's timeout is 3 s.
 const DEADLINE: Duration = Duration::from_millis(2600);
 /// For a taint whose owner tries once. Its last look is over when the hold is.
 const ONE_TRY: Duration = Duration::from_millis(2000);
 const ALL_TRIES: Duration = Duration::from_secs(6);
-const MAX_HELD: usize = 256;
-/// With more taints held than this, Karpenter's get no extra reads: the deletion gate follows.
-const BURST: usize = 16;
+const MAX_HELD: usize = 512;
 
 pub struct TaintGate {
     pub member: SharedMember,
@@ -41,9 +39,8 @@ pub struct TaintGate {
     pub requests: Arc<Requests>,
     pub clearances: Arc<Clearances>,
     pub inspector: Inspector,
-    pub audit: Arc<Audit>,
-    pub policy: Policy,
-    pub strict: bool,
+    pub recorder: Arc<Recorder>,
+    pub programs: Programs,
     pub memory: Memory,
 }
 
@@ -61,7 +58,8 @@ impl Default for Memory {
 /// One try to add a taint.
 struct Try<'a> {
     words: Wording<'a>,
-    remover: Remover,
+    next: NextStep,
+    retries: Retries,
     refusals: usize,
     may_ask_again: bool,
     began: Instant,
@@ -75,10 +73,9 @@ impl Gate for TaintGate {
 
     async fn decide(&self, review: &Review<NodeUpdate>) -> Answer<Reason> {
         let NodeUpdate { old, new, .. } = &review.subject;
-        let taint = gated_taint(old, new, &self.member.settings.taints);
-        let Some(taint) = taint.filter(|_| !review.dry_run) else { return Reason::NotGated.into() };
-
-        let answer = Box::pin(self.check(review, taint)).await;
+        let gated = gated_taint(&self.member.config, old, new).filter(|_| !review.dry_run);
+        let Some((taint, remover)) = gated else { return Reason::NotGated.into() };
+        let answer = Box::pin(self.check(review, taint, remover)).await;
         match answer.reason {
             Reason::Unknown | Reason::UnknownAndRefused => self.note_checked(review, false),
             Reason::NoMissedPods | Reason::PodsPresent | Reason::PlacementInFlight => {
@@ -87,45 +84,57 @@ impl Gate for TaintGate {
             _ => {}
         }
         if answer.decision() == Decision::Denied {
-            self.memory.tries.refused(old, self.member.moment());
+            self.memory.tries.refused(old, remover.retries.come_within(), self.member.moment());
+        } else if !matches!(
+            answer.reason,
+            Reason::NoVerdictYet | Reason::ToldToRetry | Reason::Stale
+        ) {
+            self.memory.tries.answered(old, taint);
         }
         answer
     }
 }
 
 impl TaintGate {
-    async fn check(&self, review: &Review<NodeUpdate>, taint: &Taint) -> Answer<Reason> {
-        let NodeUpdate { name, old, .. } = &review.subject;
-        let mut attempt = self.begin(name, old, taint);
+    async fn check(
+        &self,
+        review: &Review<NodeUpdate>,
+        taint: &Taint,
+        remover: &Remover,
+    ) -> Answer<Reason> {
+        let (NodeUpdate { name, old, .. }, config) = (&review.subject, &self.member.config);
+        let mut attempt = self.begin(review, taint, remover).await;
         let held_until = attempt.began + HOLD;
-        let node = match timeout_at(held_until, self.stored(name, old)).await {
+        let node = match timeout_at(held_until, self.nodes.stored(name, old)).await {
             Ok(Ok(Some(node))) => node,
             Ok(Ok(None)) => return Reason::Stale.into(),
-            _ if attempt.may_ask_again => return attempt.words.ask_again(),
+            _ if attempt.may_ask_again => return attempt.words.ask_again(attempt.retries),
             _ => return self.unchecked(&attempt, "the node could not be read", false),
         };
         attempt.words.enforced = node.enforced;
-        let timeout = match attempt.remover {
-            Remover::AsksToDelete => self.member.settings.commit_bound + ALL_TRIES,
-            _ if taint.key == CLUSTER_AUTOSCALER_TAINT => ALL_TRIES,
-            _ => ONE_TRY,
-        };
-        let ticket = self.requests.ask(&Wish {
+        let ticket = self.requests.ask(&GateRequest {
             name,
             node: &node,
-            taint,
-            remover: attempt.remover,
-            window: self.policy.window(attempt.remover, attempt.refusals),
-            timeout,
+            way: &Way::Taint(taint.clone()),
+            next: attempt.next,
+            window: attempt.next.window(config, attempt.refusals),
+            timeout: match attempt.retries {
+                Retries::Never => ONE_TRY,
+                Retries::OnConflict => ALL_TRIES,
+                Retries::WhenTold => config.commit_bound + ALL_TRIES,
+            },
             requester: &review.user,
         });
-
         let place = self.memory.held.try_acquire();
         let why =
             match place.is_ok().then(|| timeout_at(held_until, self.requests.decided(&ticket))) {
                 None => format!("more than {MAX_HELD} taints are being checked at once"),
                 Some(decided) => match decided.await {
                     Ok(Ok(clearance)) => match by_verdict(&attempt.words, &clearance) {
+                        // Its clearance may only have outlived the commit bound.
+                        Ok(Answer { reason: Reason::Stale, .. }) if attempt.may_ask_again => {
+                            return attempt.words.ask_again(attempt.retries);
+                        }
                         Ok(answer) => return answer,
                         Err(why) => why,
                     },
@@ -133,96 +142,88 @@ impl TaintGate {
                     Err(_) => "no verdict came in time".to_owned(),
                 },
             };
-        let is_open = self.requests.latest(&ticket).verdict().is_none();
-        if attempt.may_ask_again && is_open {
-            return attempt.words.ask_again();
+        let clearance = self.requests.latest(&ticket);
+        let is_open = clearance.verdict().is_none();
+        // Another replica may have got the first tries.
+        let asked = clearance.spec.taint_gate.as_ref().and_then(|gate| gate.asked_at_second);
+        let now = Timestamp::now();
+        let age =
+            Duration::from_secs(asked.map_or(0, |at| now.as_second() - at).max(0).unsigned_abs());
+        let has_tries_left = attempt.retries != Retries::WhenTold
+            || attempt.retries.would_ask_again(taint, age, now);
+        if attempt.may_ask_again && has_tries_left && is_open {
+            return attempt.words.ask_again(attempt.retries);
         }
-        let is_burst = MAX_HELD - self.memory.held.available_permits() > BURST;
-        if place.is_err() || (is_burst && attempt.remover == Remover::AsksToDelete) {
+        if place.is_err() {
             return self.unchecked(&attempt, &why, !is_open);
         }
         self.by_glance(&attempt, &ticket, &why).await
     }
 
-    fn begin<'a>(&self, name: &'a str, node: &Node, taint: &'a Taint) -> Try<'a> {
-        let (tries, now) = (&self.memory.tries, self.member.with(|_, now| now));
-        let tried_for = tries.tried_for(node, taint, now.moment);
-        let refusals = self.clearances.earlier_refusals(name, now.moment);
+    async fn begin<'a>(
+        &self,
+        review: &'a Review<NodeUpdate>,
+        taint: &'a Taint,
+        remover: &Remover,
+    ) -> Try<'a> {
+        let NodeUpdate { name, old: node, .. } = &review.subject;
+        let (tries, now, began) =
+            (&self.memory.tries, self.member.with(|_, now| now), Instant::now());
+        let (retries, tried_for) = (remover.retries, tries.tried_for(node, taint, now.moment));
+        let sender = review.sender.as_ref().filter(|_| remover.second_look.is_some());
+        let program = self.programs.of(sender).await;
+        let refusals = self.clearances.earlier_refusals(name, retries.come_within(), now.moment);
         Try {
             words: Wording { node: name, key: &taint.key, enforced: node.enforced },
-            remover: self.policy.remover(&taint.key, &self.member.settings.taints),
-            refusals: refusals.max(tries.earlier_refusals(node, now.moment)),
-            may_ask_again: node.enforced && may_ask_again(taint, tried_for, now.wall),
-            began: Instant::now(),
-        }
-    }
-
-    /// Anyone who can reach this port can make a review up. Only one that matches a stored version
-    /// of the node, the watched or the newest, may close it or learn its pods' names.
-    async fn stored(&self, name: &str, old: &Node) -> Result<Option<Node>, ApiError> {
-        let same =
-            |node: &Node| node.uid == old.uid && node.resource_version == old.resource_version;
-        match self.member.with(|member, _| member.nodes.get(name).cloned()).filter(same) {
-            Some(watched) => Ok(Some(watched)),
-            None => Ok(self.nodes.read(name).await?.filter(same)),
+            next: NextStep::after_taint(&self.member.config, remover, program.as_deref()),
+            retries,
+            refusals: refusals.max(tries.earlier_refusals(node, retries.come_within(), now.moment)),
+            may_ask_again: node.enforced && retries.would_ask_again(taint, tried_for, now.wall),
+            began,
         }
     }
 
     /// With no verdict to be had, goes by what can be read.
     async fn by_glance(&self, attempt: &Try<'_>, ticket: &Ticket, why: &str) -> Answer<Reason> {
-        let Try { words, remover, refusals, began, .. } = attempt;
+        let Try { words, next, refusals, began, .. } = attempt;
         let (clearance, deadline) = (self.requests.latest(ticket), *began + DEADLINE);
-        // If even the node cannot be read, the trouble is lastcall's, and must not stop anything.
-        let api_answers = async {
-            refuses_unread(*remover, *refusals)
-                && matches!(timeout_at(deadline, self.nodes.read(words.node)).await, Ok(Ok(_)))
-        };
-        let (glance, may_refuse) =
-            tokio::join!(self.inspector.glance(&clearance, deadline), api_answers);
+        let (glance, node) = tokio::join!(
+            self.inspector.glance(&clearance, deadline),
+            timeout_at(deadline, self.nodes.read(words.node))
+        );
         let clearance = self.requests.latest(ticket);
         if let Ok(answer) = by_verdict(words, &clearance) {
             return answer;
         }
-        let refuse = |bound: &PodList, in_flight: &PodList| {
-            let (reason, facts) = clearance::blocked(words.node, bound, in_flight);
-            let answer = words
-                .blocked(Some(reason), &format!("{facts}, and the autoscaler may not have known"));
-            self.audit.refused_without_verdict(
-                words.node,
-                [bound, in_flight],
-                &answer.message,
-                !words.enforced,
-            );
-            answer
-        };
-        match glance.finding {
-            Finding::Blocked { bound, in_flight } => refuse(&bound, &in_flight),
-            Finding::Awaiting(_) if *remover == Remover::AsksToDelete => {
-                Reason::LeftToDeletionGate.into()
-            }
-            // Where lastcall enforces, this one would have been waited for.
-            Finding::Awaiting(_) if !words.enforced => Reason::NoMissedPods.into(),
-            Finding::Awaiting(in_flight) => refuse(&PodList::default(), &in_flight),
-            _ if glance.pods_are_slow && may_refuse => {
-                let answer = words.unknown(true, "its pods could not be listed in time");
-                self.audit.unanswered(words.node, &answer.message, !words.enforced);
+        // If even the node cannot be read, the trouble is lastcall's, and must not stop anything.
+        let pods_are_slow = glance.pods_are_slow && matches!(node, Ok(Ok(_)));
+        match (Glance { pods_are_slow, ..glance }).fallback(*next, *refusals, words.enforced) {
+            Fallback::Allow => Reason::NoMissedPods.into(),
+            Fallback::Refuse { bound, in_flight } => {
+                let (reason, facts) = clearance::blocked(words.node, &bound, &in_flight);
+                let why = format!("{facts}, and the autoscaler may not have known");
+                let answer = words.blocked(Some(reason), &why);
+                let (pods, advisory) = ([&bound, &in_flight], !words.enforced);
+                self.recorder.refused_without_verdict(words.node, pods, &answer.message, advisory);
                 answer
             }
-            _ => self.unchecked(attempt, why, clearance.verdict().is_some()),
+            Fallback::RefuseUnread => {
+                let answer = words.unknown(true, "its pods could not be listed in time");
+                self.recorder.unanswered(words.node, &answer.message, !words.enforced);
+                answer
+            }
+            Fallback::Unchecked => self.unchecked(attempt, why, clearance.verdict().is_some()),
         }
     }
 
     /// `reported` says whether a member wrote that as a verdict, and so has made an event.
     fn unchecked(&self, attempt: &Try<'_>, why: &str, reported: bool) -> Answer<Reason> {
-        let Try { words, remover, .. } = attempt;
-        if *remover == Remover::AsksToDelete && !self.strict {
-            return Reason::LeftToDeletionGate.into();
-        }
-        let answer = words.unknown(self.strict, why);
+        let words = &attempt.words;
+        let answer = words.unknown(self.member.config.gates.taint_strict, why);
         if !reported && self.is_known(words.node) {
             let message =
                 format!("{}. If this lasts, run `kubectl lastcall doctor`", answer.message);
-            self.audit.unanswered(words.node, &message, !words.enforced);
+            self.recorder.unanswered(words.node, &message, !words.enforced);
         }
         answer
     }

@@ -6,11 +6,9 @@ use lastcall_rules::taint_gate::REFUSAL_MEMORY;
 use lastcall_rules::{Moment, Node, Taint};
 use moka::sync::Cache;
 
-use crate::clearance::RETRIES_WITHIN;
-
 const CAPACITY: u64 = 5000;
-/// Longer than Cluster Autoscaler retries one taint.
-const ONE_ATTEMPT: Duration = Duration::from_secs(10);
+/// The tries of one attempt are closer together than this.
+const ONE_ATTEMPT: Duration = Duration::from_secs(8);
 
 pub struct Tries {
     first: Cache<(Box<str>, Taint), Moment>,
@@ -22,7 +20,7 @@ pub struct Tries {
 impl Default for Tries {
     fn default() -> Self {
         Self {
-            first: Cache::builder().max_capacity(CAPACITY).time_to_live(ONE_ATTEMPT).build(),
+            first: Cache::builder().max_capacity(CAPACITY).time_to_idle(ONE_ATTEMPT).build(),
             refusals: Cache::builder().max_capacity(CAPACITY).time_to_live(REFUSAL_MEMORY).build(),
         }
     }
@@ -34,16 +32,21 @@ impl Tries {
         now.saturating_sub(self.first.get_with((node.uid.clone(), taint.clone()), || now))
     }
 
-    pub fn refused(&self, node: &Node, now: Moment) {
+    /// The attempt has had its answer, so the next try is a first one.
+    pub fn answered(&self, node: &Node, taint: &Taint) {
+        self.first.invalidate(&(node.uid.clone(), taint.clone()));
+    }
+
+    pub fn refused(&self, node: &Node, retries_within: Duration, now: Moment) {
         let last = self.refusals.get(&node.uid);
-        if last.is_none_or(|(_, at)| now > at + RETRIES_WITHIN) {
+        if last.is_none_or(|(_, at)| now > at + retries_within) {
             self.refusals.insert(node.uid.clone(), (last.map_or(1, |(count, _)| count + 1), now));
         }
     }
 
     /// Not counting an attempt that may still be retried.
-    pub fn earlier_refusals(&self, node: &Node, now: Moment) -> usize {
+    pub fn earlier_refusals(&self, node: &Node, retries_within: Duration, now: Moment) -> usize {
         let refusals = self.refusals.get(&node.uid);
-        refusals.map_or(0, |(count, at)| count - usize::from(now <= at + RETRIES_WITHIN))
+        refusals.map_or(0, |(count, at)| count - usize::from(now <= at + retries_within))
     }
 }

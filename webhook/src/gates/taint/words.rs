@@ -1,5 +1,6 @@
 //! The taint gate's rulings as reasons and messages.
 
+use lastcall_rules::removers::Retries;
 use strum::{EnumIter, IntoStaticStr};
 
 use crate::gates::answer::{self, Answer, Effect};
@@ -10,10 +11,11 @@ pub enum Reason {
     /// The update rests on an old version of the node, so the API server will not store it as it is.
     Stale,
     NoMissedPods,
-    LeftToDeletionGate,
     /// The taint passes without a verdict.
     Unknown,
     NoVerdictYet,
+    #[strum(serialize = "NoVerdictYet")]
+    ToldToRetry,
     PodsPresent,
     PlacementInFlight,
     #[strum(serialize = "Unknown")]
@@ -23,12 +25,9 @@ pub enum Reason {
 impl answer::Reason for Reason {
     fn effect(self) -> Effect {
         match self {
-            Self::NotGated
-            | Self::Stale
-            | Self::NoMissedPods
-            | Self::LeftToDeletionGate
-            | Self::Unknown => Effect::Allow,
+            Self::NotGated | Self::Stale | Self::NoMissedPods | Self::Unknown => Effect::Allow,
             Self::NoVerdictYet => Effect::AskAgain,
+            Self::ToldToRetry => Effect::RetryAfter,
             Self::PodsPresent | Self::PlacementInFlight | Self::UnknownAndRefused => Effect::Deny,
         }
     }
@@ -65,11 +64,12 @@ impl Wording<'_> {
         Answer::new(Reason::Unknown, &format!("taint {} allowed, but {why}", self.key))
     }
 
-    pub fn ask_again(&self) -> Answer<Reason> {
+    pub fn ask_again(&self, retries: Retries) -> Answer<Reason> {
         let Self { node, key, .. } = self;
         let message = format!(
             "taint {key} held: lastcall is still checking node {node} for new pods; try again"
         );
-        Answer::new(Reason::NoVerdictYet, &message)
+        let is_told = retries == Retries::WhenTold;
+        Answer::new(if is_told { Reason::ToldToRetry } else { Reason::NoVerdictYet }, &message)
     }
 }

@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 use super::deletion::{Deletion, Instance};
 use crate::cluster::api::describe;
 use crate::cluster::nodes::{Identity, Wanted};
-use crate::hooks::Desk;
+use crate::hooks::HookContext;
 
 /// Of all deletions together, while they wait for their verdicts.
 pub const MAX_CLEARANCES: usize = 256;
@@ -25,7 +25,7 @@ const MAX_REASON_BYTES: usize = 2 << 10;
 
 /// Dropping it, as when the caller hangs up, releases its clearances.
 pub struct Batch<'a> {
-    desk: &'a Desk,
+    context: &'a HookContext,
     places: &'a Semaphore,
     deletion: &'a Deletion,
     cutoff: Instant,
@@ -34,18 +34,18 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     pub fn new(
-        desk: &'a Desk,
+        context: &'a HookContext,
         places: &'a Semaphore,
         deletion: &'a Deletion,
         cutoff: Instant,
     ) -> Self {
-        Self { desk, places, deletion, cutoff, safe: Vec::new() }
+        Self { context, places, deletion, cutoff, safe: Vec::new() }
     }
 
     /// Succeeds if every node that has one of the names or provider IDs is `Safe`. Where the two
     /// lead to different nodes, all of them must be, as the provider may go by either.
     pub async fn clear(&mut self) -> Result<(), Status> {
-        let shutdown = &self.desk.shutdown;
+        let shutdown = &self.context.shutdown;
         tokio::select! {
             cleared = self.find_and_clear() => cleared,
             () = shutdown.closing() => Err(Status::unavailable("this replica is leaving")),
@@ -67,7 +67,7 @@ impl<'a> Batch<'a> {
         let wanted = Wanted::new(instances.iter().flat_map(|i| [&*i.name, &*i.provider_id]));
 
         // The cache will do while it knows each instance and the verdicts bear it out.
-        let cached = self.desk.nodes.cached(&wanted);
+        let cached = self.context.nodes.cached(&wanted);
         if instances.iter().all(|instance| is_known(instance, &cached)) {
             let obstacles = self.ask(meant(instances, &cached)).await?;
             let is_gone = |outcome: &Outcome| outcome.verdict == Verdict::Gone;
@@ -77,7 +77,7 @@ impl<'a> Batch<'a> {
         }
 
         let unlisted = |why: &str| Status::unavailable(format!("cannot list the nodes: {why}"));
-        let listed = timeout_at(self.cutoff, self.desk.nodes.listed(&wanted))
+        let listed = timeout_at(self.cutoff, self.context.nodes.listed(&wanted))
             .await
             .map_err(|_| unlisted("it took too long; raise the autoscaler's grpc_timeout"))?
             .map_err(|error| unlisted(&error.to_string()))?;
@@ -94,10 +94,10 @@ impl<'a> Batch<'a> {
                 "at most {MAX_CLEARANCES} nodes are cleared at once"
             ))
         })?;
-        let (desk, cutoff) = (self.desk, self.cutoff);
+        let (context, cutoff) = (self.context, self.cutoff);
         let requester = format!("externalgrpc, node group {}", self.deletion.group());
         let mut pending: FuturesUnordered<_> =
-            nodes.into_iter().map(|node| verdict(desk, node, &requester, cutoff)).collect();
+            nodes.into_iter().map(|node| verdict(context, node, &requester, cutoff)).collect();
         let mut obstacles = Vec::new();
         while let Some(outcome) = pending.next().await {
             if outcome.verdict == Verdict::Safe { &mut self.safe } else { &mut obstacles }
@@ -109,7 +109,7 @@ impl<'a> Batch<'a> {
     fn start_releasing(&mut self) -> Vec<JoinHandle<()>> {
         let names = self.keep().into_iter();
         let releases = names.map(|clearance| {
-            let client = self.desk.client.clone();
+            let client = self.context.client.clone();
             tokio::spawn(async move {
                 if let Err(error) = client.release(&clearance).await {
                     let error = describe(error);
@@ -161,14 +161,19 @@ fn meant(instances: &[Instance], nodes: &Index<Identity>) -> Vec<Identity> {
     by_uid.into_values().cloned().collect()
 }
 
-async fn verdict(desk: &Desk, node: Identity, requester: &str, cutoff: Instant) -> Outcome {
+async fn verdict(
+    context: &HookContext,
+    node: Identity,
+    requester: &str,
+    cutoff: Instant,
+) -> Outcome {
     let mut spec = NodeClearanceSpec::new(&node.name);
     // Rounded down, so that the members give their reason before the cutoff.
     let seconds = cutoff.duration_since(Instant::now()).as_secs();
     spec.timeout_seconds = i32::try_from(seconds).unwrap_or(1).max(1);
     spec.node_uid = Some(node.uid);
     spec.requester = Some(requester.to_owned());
-    let (reason, why) = match timeout_at(cutoff, desk.client.clear(spec)).await {
+    let (reason, why) = match timeout_at(cutoff, context.client.clear(spec)).await {
         Ok(Ok(outcome)) => return outcome,
         Ok(Err(error)) => (Reason::ApiFailed, describe(error)),
         Err(_) => (Reason::NoAnswer, "no verdict in time; raise grpc_timeout".to_owned()),

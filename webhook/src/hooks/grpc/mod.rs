@@ -29,8 +29,8 @@ use self::credentials::Credentials;
 use self::messages::Messages;
 pub use self::options::Options;
 use crate::cluster::api::describe;
-use crate::hooks::Desk;
-use crate::http::{Cause, Listener, Refusal, RefusalCounter, Stranger};
+use crate::hooks::HookContext;
+use crate::http::{Cause, Listener, Refusal, RefusalCounter, UnverifiedClient};
 
 const MAX_CALLS: usize = 256;
 const LONGEST_CLEARING: Duration = Duration::from_secs(60);
@@ -53,10 +53,10 @@ impl Proxy {
     }
 
     /// Returns once the server has closed and the last call is answered.
-    pub async fn serve(self, desk: Desk, refusals: RefusalCounter) {
-        let shutdown = desk.shutdown.clone();
+    pub async fn serve(self, context: HookContext, refusals: RefusalCounter) {
+        let shutdown = context.shutdown.clone();
         let routes = Router::new().fallback(answer).with_state(Arc::new(Relay {
-            desk,
+            context,
             provider: self.credentials.provider(),
             calls: Arc::new(Semaphore::new(MAX_CALLS)),
             message_bytes: Arc::new(Semaphore::new(messages::BUDGET)),
@@ -70,7 +70,7 @@ impl Proxy {
 }
 
 struct Relay {
-    desk: Desk,
+    context: HookContext,
     provider: watch::Receiver<Channel>,
     calls: Arc<Semaphore>,
     message_bytes: Arc<Semaphore>,
@@ -102,7 +102,7 @@ fn failure(code: Code, message: &str) -> Response {
 impl Relay {
     async fn answer(&self, request: Request) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
-        if head.extensions.get::<Stranger>().is_some() {
+        if head.extensions.get::<UnverifiedClient>().is_some() {
             let message = "send a client certificate from the CA of the proxy's server Secret";
             return Err(Refusal::new(Cause::Unauthenticated, message));
         }
@@ -154,7 +154,7 @@ impl Relay {
         })??;
         let deletion = deletion::decode(&message)?;
 
-        let mut batch = Batch::new(&self.desk, &self.clearances, &deletion, started + clearing);
+        let mut batch = Batch::new(&self.context, &self.clearances, &deletion, started + clearing);
         if let Err(status) = batch.clear().await {
             let (group, reason) = (deletion.group(), status.message());
             tracing::info!(group, reason, "refused a deletion");

@@ -11,4 +11,7 @@ spec:
   endpoints:
     - port: metrics
       path: /metrics
+      {{- with .Values.monitoring.serviceMonitor.interval }}
+      interval: {{ . }}
+      {{- end }}
 {{- end }}

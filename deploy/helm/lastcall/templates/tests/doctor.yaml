@@ -1,4 +1,4 @@
-{{- if dig "enabled" true (.Values.tests | default dict) }}
+{{- if .Values.tests.enabled }}
 {{- $name := include "lastcall.fullname" . }}
 apiVersion: v1
 kind: ServiceAccount

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::ResourceExt;
-use lastcall_api::Gates;
+use lastcall_rules::config::Gates;
 
 use super::finding::{Check, Finding};
 use super::installation::{Installation, REINSTALL, covers};
@@ -22,8 +22,7 @@ pub async fn check(cluster: &Cluster, installation: &Installation, gates: &Gates
             check.failed(format!("it is on, but no webhook covers {resource}"), REINSTALL)
         }
     };
-    let limit =
-        humantime::format_duration(std::time::Duration::from_secs(gates.let_finish_limit_seconds));
+    let limit = humantime::format_duration(gates.let_finish_limit);
     let which = if gates.let_finish_jobs { "jobs and annotated pods" } else { "annotated pods" };
     vec![
         registered(

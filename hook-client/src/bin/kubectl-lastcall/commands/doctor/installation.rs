@@ -17,7 +17,7 @@ use lastcall_client::NodeClearance;
 use serde_json::json;
 
 use super::finding::{Check, Finding};
-use crate::cluster::leases::settings_of;
+use crate::cluster::leases::newest;
 use crate::cluster::{Cluster, Listing, labelled};
 use crate::terminal::output::{counted, some_of};
 
@@ -165,7 +165,7 @@ impl Installation {
             return check.skipped("the Deployment, which names the ServiceAccount, was not read");
         };
         let api = &Api::<SubjectAccessReview>::all(cluster.kube.clone());
-        let is_first_release = settings_of(self.readable_leases()).version.starts_with("0.1.");
+        let is_first_release = newest(self.readable_leases()).version.starts_with("0.1.");
         let rights = RIGHTS.iter().chain((!is_first_release).then_some(&SINCE_0_2));
         let reviews = rights.flat_map(|&(group, resource, subresource, verbs, local)| {
             verbs.iter().map(move |verb| async move {

@@ -65,7 +65,8 @@ impl Members {
         };
 
         let mut findings = vec![self.check_warmth(&serving)];
-        if self.live.iter().any(|member| member.info.workload != first.info.workload) {
+        if self.live.iter().any(|member| member.info.config.workload != first.info.config.workload)
+        {
             findings.push(CHECK.failed(
                 "replicas disagree on which pods are workload, so verdicts are Unknown",
                 "let the rollout finish, or roll it back",
@@ -103,10 +104,13 @@ impl Members {
             );
         }
         if warm == 0 {
-            let bound = serving.iter().map(|member| member.info.commit_bound_millis).max();
+            let bound = serving.iter().map(|member| member.info.config.commit_bound).max();
             return CHECK.failed(
                 format!("{running}, still warming up, so no verdict is Safe yet"),
-                format!("wait {}s, or run this with --wait=2m", bound.unwrap_or(0).div_ceil(1000)),
+                format!(
+                    "wait {}s, or run this with --wait=2m",
+                    bound.unwrap_or_default().as_millis().div_ceil(1000)
+                ),
             );
         }
         let troubled = serving.iter().filter(|member| member.info.warm);
@@ -117,7 +121,7 @@ impl Members {
                 "if that lasts, read its log, and see whether the API server is slow or throttles it",
             );
         }
-        let audit = serving.iter().any(|member| member.info.audit);
+        let audit = serving.iter().any(|member| member.info.config.audit);
         let mode = if audit { "; audit mode, so taints deny nothing" } else { "" };
         CHECK.ok(format!("{running}, {warm} warm{mode}"))
     }

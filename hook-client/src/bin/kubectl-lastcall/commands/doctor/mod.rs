@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::api::ListParams;
-use lastcall_api::MemberInfo;
+use lastcall_rules::Config;
 use lastcall_rules::text::is_object_name;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -21,7 +21,7 @@ use self::finding::{Check, Finding, Status};
 use self::installation::Installation;
 use self::members::Members;
 use crate::args::{Doctor, Format};
-use crate::cluster::leases::settings_of;
+use crate::cluster::leases::{newest, settings_of};
 use crate::cluster::{Cluster, Listing, explain};
 use crate::cluster::{autoscalers, nodes};
 use crate::history;
@@ -93,7 +93,7 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
         )];
         return Ok(Examination { installation, members, findings });
     }
-    let canary_namespace = Some(settings_of(leases).canary_namespace).filter(|n| is_object_name(n));
+    let canary_namespace = Some(newest(leases).canary_namespace).filter(|n| is_object_name(n));
     let (clearances, rbac, path) = tokio::join!(
         history::clearances(cluster),
         installation.check_rbac(cluster),
@@ -129,7 +129,7 @@ async fn survey(cluster: &Cluster, installation: &Installation, members: &Member
         gates::record(cluster, installation.now),
         installation.check_spread(cluster),
     );
-    let MemberInfo { taints: keys, gates, .. } = settings_of(installation.readable_leases());
+    let Config { taints: keys, gates, .. } = settings_of(installation.readable_leases());
     let events = events.map(Listing::warn);
     findings.extend(spread);
     findings.extend([

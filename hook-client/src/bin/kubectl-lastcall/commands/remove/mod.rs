@@ -24,7 +24,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
 use kube::api::ListParams;
-use lastcall_api::MemberInfo;
+use lastcall_rules::Config;
 use lastcall_rules::text::plain;
 use tokio::sync::watch;
 
@@ -121,7 +121,7 @@ fn plan_for(args: &args::Remove, candidates: usize) -> Result<Plan> {
 }
 
 /// The server's settings. Without a server, a drain would move pods and remove nothing.
-async fn settings(cluster: &Cluster, args: &args::Remove) -> Result<MemberInfo> {
+async fn settings(cluster: &Cluster, args: &args::Remove) -> Result<Config> {
     let leases = cluster.member_leases(None).await.map(Listing::warn);
     if args.drain.drain && !args.dry_run && leases.as_ref().is_ok_and(Vec::is_empty) {
         bail!("lastcall is not running, so nothing was drained; see `kubectl lastcall doctor`");

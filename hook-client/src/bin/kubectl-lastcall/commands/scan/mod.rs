@@ -11,7 +11,7 @@ mod watch;
 use anyhow::Result;
 use k8s_openapi::api::core::v1 as core;
 use kube::api::ListParams;
-use lastcall_api::MemberInfo;
+use lastcall_rules::Config;
 
 use self::report::Report;
 use self::risks::{Risks, ScannedPod};
@@ -60,7 +60,7 @@ pub async fn run(cluster: &Cluster, args: &Scan, format: Format) -> Result<Exit>
 async fn read_pods(
     cluster: &Cluster,
     namespace: Option<&str>,
-    settings: &MemberInfo,
+    settings: &Config,
 ) -> Result<(Risks, Vec<String>)> {
     let (mut risks, mut progress, now) =
         (Risks::default(), Progress::default(), jiff::Timestamp::now());

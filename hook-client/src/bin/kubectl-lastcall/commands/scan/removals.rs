@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use jiff::{SignedDuration, Timestamp};
-use lastcall_api::MemberInfo;
+use lastcall_rules::Config;
 use lastcall_rules::{Pod, TaintKind};
 use serde::Serialize;
 
@@ -76,13 +76,13 @@ struct Machine {
 }
 
 pub struct Observer<'a> {
-    settings: &'a MemberInfo,
+    settings: &'a Config,
     machines: HashMap<Box<str>, Machine>,
     pub removals: Removals,
 }
 
 impl<'a> Observer<'a> {
-    pub fn new(settings: &'a MemberInfo) -> Self {
+    pub fn new(settings: &'a Config) -> Self {
         Self { settings, machines: HashMap::new(), removals: Removals::default() }
     }
 
@@ -200,7 +200,7 @@ mod tests {
     fn each_pod_that_goes_with_a_node_is_counted_once_with_what_would_have_saved_it() {
         let (scale_down, spot) =
             ("karpenter.sh/disrupted", "aws-node-termination-handler/spot-itn");
-        let settings = MemberInfo::default();
+        let settings = Config::default();
         // The taint comes at 1000 s and the node goes at 1010 s. A pod may end at 1005 s.
         for (taint, arrived, policy, end, expected) in [
             (scale_down, 995, "Always", "", Some((false, Remedy::Installing))),

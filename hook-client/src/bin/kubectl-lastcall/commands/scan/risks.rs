@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use lastcall_api::MemberInfo;
+use lastcall_rules::Config;
 use lastcall_rules::Pod;
 use lastcall_rules::pod::Flag;
 use serde::de::{Error, IgnoredAny};
@@ -97,7 +97,7 @@ impl<'de> Deserialize<'de> for ScannedPod {
 }
 
 impl ScannedPod {
-    fn risks(&self, settings: &MemberInfo) -> BTreeSet<Risk> {
+    fn risks(&self, settings: &Config) -> BTreeSet<Risk> {
         let Self { pod, placing: Placing { metadata, spec } } = self;
         let mut keys = settings.taints.terminating.iter().chain(&settings.taints.draining);
         let marks = pod.metadata.annotations;
@@ -124,7 +124,7 @@ pub struct Risks {
 }
 
 impl Risks {
-    pub fn count(&mut self, scanned: &ScannedPod, settings: &MemberInfo, now: Timestamp) {
+    pub fn count(&mut self, scanned: &ScannedPod, settings: &Config, now: Timestamp) {
         self.pods += 1;
         // A finished pod shows what its owner's next one will be like.
         let mut running = scanned.pod.clone();

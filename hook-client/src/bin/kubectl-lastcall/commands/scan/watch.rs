@@ -7,7 +7,7 @@ use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use kube::runtime::watcher::Event;
-use lastcall_api::MemberInfo;
+use lastcall_rules::Config;
 use serde::Deserialize;
 use tokio::time::{Instant, interval, sleep, sleep_until};
 
@@ -27,7 +27,7 @@ const TICK: Duration = Duration::from_millis(250);
 pub async fn follow(
     cluster: &Cluster,
     namespace: Option<&str>,
-    settings: &MemberInfo,
+    settings: &Config,
     duration: Duration,
 ) -> Result<Removals> {
     let mut nodes = watched::all::<core::Node>(cluster, None, "");

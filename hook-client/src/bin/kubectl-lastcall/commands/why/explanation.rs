@@ -23,7 +23,7 @@ pub struct Explanation {
 pub struct Context {
     pub history: History,
     pub members: Vec<MemberInfo>,
-    pub settings: MemberInfo,
+    pub settings: lastcall_rules::Config,
     pub now: Timestamp,
 }
 

@@ -1,7 +1,5 @@
 //! Why a node is closed, will not go, or went.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -76,7 +74,7 @@ pub fn closures(context: &Context, node: &Node) -> Vec<String> {
     let name = &node.metadata.name;
     let by_taint = node.closing_taint(&context.settings.taints).map(|taint| {
         let key = &taint.key;
-        let max_age = Duration::from_millis(context.settings.max_taint_age_millis);
+        let max_age = context.settings.max_taint_age;
         let let_in = context.of_node(name).rfind(|entry| {
             entry.kind == Kind::ScaleDownCleared && entry.taint.as_ref() == Some(key)
         });

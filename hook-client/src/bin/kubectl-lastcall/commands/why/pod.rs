@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1 as core;
 use kube::api::ListParams;
 use lastcall_api::list::OddMeta;
-use lastcall_rules::steering::CLOSED_LABEL;
+use lastcall_rules::node::CLOSED_LABEL;
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 //! What a drain does with each pod on a node. No I/O.
 
 use jiff::Timestamp;
-use lastcall_rules::patience::{LONGEST_RUN, waits_until};
+use lastcall_rules::marks::LetFinish;
 use lastcall_rules::pod::Flag;
 use lastcall_rules::{Pod, WorkloadRule};
 
@@ -67,8 +67,12 @@ impl Policy {
 fn is_waited_for(pod: &Pod, now: Timestamp) -> bool {
     let marks = pod.metadata.annotations;
     marks.safe_to_evict.is_some_and(|flag| flag != Flag::True)
-        || marks.do_not_disrupt.is_some_and(|flag| flag != Flag::False)
-        || waits_until(pod, false, LONGEST_RUN, now).is_some()
+        || pod.must_not_be_disrupted()
+        || marks.let_finish.is_some_and(|mark| match mark {
+            LetFinish::ForSeconds(run) => (pod.status.start_time)
+                .is_some_and(|start| now.duration_since(start).as_secs() < run.into()),
+            mark => mark != LetFinish::No,
+        })
 }
 
 #[cfg(test)]

@@ -32,7 +32,7 @@ use crate::cluster::api::Lane;
 
 const MAX_LOGGED_BYTES: usize = 512;
 
-pub struct Audit {
+pub struct Recorder {
     pub metrics: Metrics,
     pub events: Events,
     pub record: Record,
@@ -85,7 +85,7 @@ impl Admission<'_> {
     }
 }
 
-impl Audit {
+impl Recorder {
     pub fn new(sees_evictions: bool) -> Self {
         let metrics = Metrics::new();
         let record = Record::new(sees_evictions, metrics.pods_saved.clone());
@@ -154,6 +154,9 @@ impl Audit {
         let (node, kind) = (&clearance.spec.node_name, clearance.spec.kind());
         let advisory = kind == ClearanceKind::Advisory;
         self.metrics.verdict(kind, verdict, reason, took);
+        if !clearance.spec.decides_a_scale_down() {
+            return;
+        }
 
         let requester =
             plain(clearance.spec.requester.as_deref().unwrap_or("an unnamed caller"), 256);
@@ -247,7 +250,9 @@ impl Audit {
 
     /// Called by every member when its watch first shows a verdict.
     pub fn verdict_seen(&self, clearance: &NodeClearance) {
-        if clearance.spec.kind() == ClearanceKind::Advisory {
+        if clearance.spec.kind() == ClearanceKind::Advisory
+            || !clearance.spec.decides_a_scale_down()
+        {
             return;
         }
         let node = &clearance.spec.node_name;

@@ -1,18 +1,74 @@
 //! Label selectors as `kubectl --selector` takes them.
 
-use kube::core::{Expression, Selector};
-use lastcall_rules::text::is_object_name;
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::str::FromStr;
 
-pub fn parse(selector: &str) -> Result<Selector, String> {
-    if selector.trim().is_empty() {
-        return Ok(Selector::default());
+use kube::core::{Expression, SelectorExt};
+use serde::{Deserialize, Serialize};
+
+use crate::text::is_object_name;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// It is stored as it was typed. The empty one selects everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Selector {
+    text: String,
+    terms: kube::core::Selector,
+}
+
+impl Selector {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.terms.matches(labels)
     }
-    let mut in_set = false;
-    let terms = selector.split(|c| {
-        in_set = (in_set || c == '(') && c != ')';
-        c == ',' && !in_set
-    });
-    terms.map(str::trim).map(term).collect()
+
+    pub fn selects_all(&self) -> bool {
+        self.text.is_empty()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+}
+
+impl FromStr for Selector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if text.is_empty() {
+            return Ok(Self::default());
+        }
+        let mut in_set = false;
+        let terms = text.split(|c| {
+            in_set = (in_set || c == '(') && c != ')';
+            c == ',' && !in_set
+        });
+        let terms = terms.map(str::trim).map(term).collect::<Result<_, _>>()?;
+        Ok(Self { text: text.to_owned(), terms })
+    }
+}
+
+impl TryFrom<String> for Selector {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Selector> for String {
+    fn from(selector: Selector) -> Self {
+        selector.text
+    }
+}
+
+impl Hash for Selector {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.text.hash(state);
+    }
 }
 
 fn term(term: &str) -> Result<Expression, String> {
@@ -57,45 +113,4 @@ fn is_label_text(text: &str) -> bool {
     text.len() <= 63
         && text.chars().all(|c| c.is_ascii_alphanumeric() || PUNCTUATION.contains(&c))
         && text.trim_matches(PUNCTUATION) == text
-}
-
-#[cfg(test)]
-mod tests {
-    use kube::core::SelectorExt;
-
-    use super::parse;
-
-    #[test]
-    fn selects_as_kubectl_does() {
-        let labels = [("pool", "ci"), ("example.com/zone", "a")];
-        let labels = labels.map(|(k, v)| (k.to_owned(), v.to_owned())).into();
-        for (selector, matches) in [
-            ("", true),
-            ("pool=ci", true),
-            (" pool == ci , example.com/zone ", true),
-            ("pool!=ci", false),
-            ("gpu!=yes", true),
-            ("pool in (web, ci),example.com/zone notin (b)", true),
-            ("pool notin (ci)", false),
-            ("!pool", false),
-            ("pool=ci,gpu", false),
-            ("pool=", false),
-        ] {
-            assert_eq!(parse(selector).unwrap().matches(&labels), matches, "{selector}");
-        }
-    }
-
-    #[test]
-    fn names_what_it_cannot_read() {
-        for (selector, cause) in [
-            ("pool: ci", "\"pool: ci\" is not a valid key"),
-            ("pool=ci,", "\"\" is not a valid key"),
-            ("pool=a=b", "\"a=b\" is not a valid label value"),
-            ("pool in (a", "lacks a closing bracket"),
-            ("pool within (a)", "should read like"),
-        ] {
-            let error = parse(selector).unwrap_err();
-            assert!(error.contains(cause), "{selector}: {error}");
-        }
-    }
 }

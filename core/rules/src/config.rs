@@ -1,0 +1,184 @@
+//! Everything that an operator sets and that a decision rests on. Each replica publishes it whole
+//! on its Lease, so the stored names here must not change.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::selector::{Labels, Selector};
+use crate::{TaintKeys, WorkloadRule};
+
+/// A namespace with this label is exempt.
+pub const IGNORE_LABEL: &str = "lastcall.internal/ignore";
+
+/// The default is what a Lease means by a field that it lacks: no optional gate is on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Config {
+    pub audit: bool,
+    /// Nodes outside it are in audit mode.
+    pub enforce_on: Selector,
+    pub exempt_namespaces: Vec<String>,
+    /// Nothing in these waits for a lastcall that cannot answer.
+    pub critical_namespaces: Vec<String>,
+    pub workload: WorkloadRule,
+    pub taints: TaintKeys,
+    #[serde(rename = "commitBoundMillis", with = "millis")]
+    pub commit_bound: Duration,
+    #[serde(rename = "leaseDurationMillis", with = "millis")]
+    pub lease_duration: Duration,
+    #[serde(rename = "maxTaintAgeMillis", with = "millis")]
+    pub max_taint_age: Duration,
+    pub ledger_capacity: usize,
+    pub gates: Gates,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[expect(clippy::struct_excessive_bools, reason = "independent switches")]
+pub struct Gates {
+    pub taint: bool,
+    pub taint_strict: bool,
+    /// For how long after its arrival a remover may have missed a pod.
+    #[serde(rename = "taintWindowMillis", with = "millis")]
+    pub taint_window: Duration,
+    /// What is assumed of an autoscaler whose own pod does not say.
+    pub autoscaler_looks_again: bool,
+    /// False if the operator has set the above, which then holds whatever the pod says.
+    pub reads_autoscaler: bool,
+    pub deletion: bool,
+    pub cordon: bool,
+    pub steering: bool,
+    pub steering_cordoned: bool,
+    pub let_finish: bool,
+    pub let_finish_jobs: bool,
+    pub let_finish_namespaces: Selector,
+    #[serde(rename = "letFinishLimitSeconds", with = "seconds")]
+    pub let_finish_limit: Duration,
+    /// For a node that is only cordoned. `None` means the limit.
+    pub let_finish_cordon_limit_seconds: Option<u64>,
+    pub let_finish_fail_open: bool,
+}
+
+/// What the config says of one namespace. The default is an ordinary one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Namespace {
+    /// No webhook sees its pods.
+    pub exempt: bool,
+    /// It is outside `letFinish.namespaceSelector`.
+    pub unselected: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            audit: false,
+            enforce_on: Selector::default(),
+            exempt_namespaces: Vec::new(),
+            critical_namespaces: Vec::new(),
+            workload: WorkloadRule::default(),
+            taints: TaintKeys::default(),
+            commit_bound: Duration::from_secs(40),
+            lease_duration: Duration::from_secs(10),
+            max_taint_age: Duration::from_mins(15),
+            ledger_capacity: 50_000,
+            gates: Gates::default(),
+        }
+    }
+}
+
+impl Default for Gates {
+    fn default() -> Self {
+        Self {
+            taint: true,
+            taint_strict: false,
+            taint_window: Duration::from_secs(60),
+            autoscaler_looks_again: false,
+            reads_autoscaler: false,
+            deletion: false,
+            cordon: false,
+            steering: false,
+            steering_cordoned: false,
+            let_finish: false,
+            let_finish_jobs: false,
+            let_finish_namespaces: Selector::default(),
+            let_finish_limit: Duration::from_hours(1),
+            let_finish_cordon_limit_seconds: None,
+            let_finish_fail_open: false,
+        }
+    }
+}
+
+impl Config {
+    /// What the chart installs with its default values on a current cluster.
+    pub fn of_default_values() -> Self {
+        let gates = Gates {
+            autoscaler_looks_again: true,
+            reads_autoscaler: true,
+            deletion: true,
+            cordon: true,
+            steering: true,
+            steering_cordoned: true,
+            ..Gates::default()
+        };
+        Self { gates, ..Self::default() }
+    }
+
+    /// A cluster where no replica runs: nothing is enforced.
+    pub fn without_lastcall() -> Self {
+        Self { audit: true, ..Self::default() }
+    }
+
+    pub fn enforces(&self, node_labels: &Labels) -> bool {
+        !self.audit && self.enforce_on.matches(node_labels)
+    }
+
+    pub fn namespace(&self, name: &str, labels: &Labels) -> Namespace {
+        Namespace {
+            exempt: labels.contains_key(IGNORE_LABEL)
+                || self.exempt_namespaces.iter().any(|exempt| exempt == name),
+            unselected: !self.gates.let_finish_namespaces.matches(labels),
+        }
+    }
+
+    /// Whether an eviction in this namespace has to wait while it cannot be checked.
+    pub fn holds_unchecked_evictions(&self, namespace: &str) -> bool {
+        let Gates { let_finish, let_finish_fail_open, .. } = self.gates;
+        let is_critical = self.critical_namespaces.iter().any(|critical| critical == namespace);
+        let_finish && !let_finish_fail_open && !self.audit && !is_critical
+    }
+}
+
+impl Gates {
+    /// Whether the eviction webhook is registered.
+    pub fn sees_evictions(&self) -> bool {
+        self.let_finish || self.deletion || self.cordon
+    }
+
+    pub fn cordon_limit(&self) -> Duration {
+        self.let_finish_cordon_limit_seconds.map_or(self.let_finish_limit, Duration::from_secs)
+    }
+}
+
+macro_rules! whole_units {
+    ($module:ident, $unit:path) => {
+        mod $module {
+            use std::time::Duration;
+
+            use serde::{Deserialize, Deserializer, Serializer};
+
+            /// Rounds up, since peers wait for as long as a Lease states.
+            pub fn serialize<S: Serializer>(span: &Duration, to: S) -> Result<S::Ok, S::Error> {
+                let units = span.as_nanos().div_ceil($unit(1).as_nanos());
+                to.serialize_u64(units.try_into().unwrap_or(u64::MAX))
+            }
+
+            pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+                u64::deserialize(from).map($unit)
+            }
+        }
+    };
+}
+
+whole_units!(millis, Duration::from_millis);
+whole_units!(seconds, Duration::from_secs);

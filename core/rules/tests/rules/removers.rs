@@ -1,0 +1,81 @@
+use lastcall_rules::removers::{CLUSTER_AUTOSCALER, Container, Program, REMOVERS};
+use lastcall_rules::taint_gate::NextStep;
+use lastcall_rules::{Config, TaintKeys};
+
+use crate::secs;
+
+fn program(image: &str, line: &str) -> Option<Program> {
+    let sidecar = Container { image: "istio/proxyv2:1.20".into(), ..Container::default() };
+    Program::among(&[
+        sidecar,
+        Container { image: image.into(), args: vec![line.into()], command: vec![] },
+    ])
+}
+
+const STOCK: &str = "registry.example:5000/autoscaling/cluster-autoscaler";
+
+#[test]
+fn each_taint_has_one_row() {
+    let keys = TaintKeys::default();
+    for row in REMOVERS {
+        assert!(row.taints.iter().all(|key| keys.remover(key) == Some(row)), "{}", row.name);
+    }
+}
+
+#[test]
+fn cluster_autoscaler_is_trusted_to_look_again_only_if_its_own_pod_allows() {
+    use NextStep::{LooksAgain, Terminates};
+    let old_cluster = {
+        let mut config = Config::of_default_values();
+        config.gates.autoscaler_looks_again = false;
+        config
+    };
+    for (tag, line, on_current, on_old) in [
+        (":v1.36.1", "", LooksAgain, LooksAgain),
+        ("-arm64:v1.26.0@sha256:00", "--node-delete-delay-after-taint=10s", LooksAgain, LooksAgain),
+        (":v1.25.3", "", Terminates, Terminates),
+        (":v1.30.0", "--v=4 --node-delete-delay-after-taint 0s", Terminates, Terminates),
+        (":v1.30.0", "--node-delete-delay-after-taint=\"0m0s\"", Terminates, Terminates),
+        (":latest", "--node-delete-delay-after-taint=0", Terminates, Terminates),
+        (
+            ":v1.36.1",
+            "--dynamic-node-delete-delay-after-taint-enabled --v=4",
+            Terminates,
+            Terminates,
+        ),
+        (
+            ":v1.36.1",
+            "--dynamic-node-delete-delay-after-taint-enabled=false",
+            LooksAgain,
+            LooksAgain,
+        ),
+        ("@sha256:00", "", LooksAgain, Terminates),
+        (":v4.16", "", LooksAgain, Terminates),
+    ] {
+        let program = program(&format!("{STOCK}{tag}"), line).unwrap();
+        let next =
+            |config: &Config| NextStep::after_taint(config, &CLUSTER_AUTOSCALER, Some(&program));
+        assert_eq!(next(&Config::of_default_values()), on_current, "{tag} {line}");
+        assert_eq!(next(&old_cluster), on_old, "{tag} {line}");
+        let mut set = Config::of_default_values();
+        set.gates.reads_autoscaler = false;
+        assert_eq!(next(&set), LooksAgain, "the operator's value wins");
+    }
+}
+
+#[test]
+fn a_remover_is_known_by_its_image() {
+    for (image, expected) in [
+        ("registry.example/karpenter/controller:1.14.1", Some(("Karpenter", false))),
+        ("registry.example/karpenter/controller:1.9.0@sha256:00", Some(("Karpenter", true))),
+        ("registry.example/karpenter/controller:v0.37.0", Some(("Karpenter", true))),
+        ("registry.example/karpenter/controller@sha256:00", Some(("Karpenter", false))),
+        ("registry.example/karpenter-tools/kured:1.9.0", Some(("kured", false))),
+        ("registry.example/cluster-proportional-autoscaler:1.8", None),
+    ] {
+        let found = program(image, "").map(|it| (it.remover.name, it.terminates_unasked()));
+        assert_eq!(found, expected, "{image}");
+    }
+    let deadline = |line| program(STOCK, line).unwrap().deadline().unwrap().after;
+    assert_eq!([deadline(""), deadline("--max-pod-eviction-time=1h")], [secs(120), secs(3600)]);
+}
