@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
-use super::pool::{Pool, names};
+use super::pool::{Pool, TERMINATE, names};
 use super::{Background, assert_exit};
 
 const LET_FINISH: &str = "lastcall.internal/let-finish";
@@ -55,17 +55,21 @@ async fn a_killed_run_carries_on_and_names_the_node_whose_command_it_lost() {
     let job = pool.job_on(waiting, pool.cluster.pod().annotated(LET_FINISH, "true")).await;
     let hold = format!("hold-{}", running.name());
     pool.set(&hold, true);
-    let first = pool.start(&["--drain"]);
+    let start = |selector: String| {
+        let mut command = pool.cluster.lastcall_command();
+        command.args(["remove", "--drain", "-l", &selector, "--", "sh", "-c", TERMINATE]);
+        Background::start(&pool.cluster, command.current_dir(&pool.directory))
+    };
+    let first = start(format!("pool={},!other", pool.cluster.namespace()));
     pool.until_terminated(2).await;
     let began = jiff::Timestamp::now().as_second();
     until("a new second", || async { jiff::Timestamp::now().as_second() > began }).await;
     let replacement = pool.add_node().await;
 
     first.signal(Signal::SIGKILL);
-    pool.set(&hold, false);
     first.finish().await;
     pool.cluster.set_phase(&job, "Succeeded").await;
-    let second = pool.remove(&["--drain"]).await;
+    let second = start(format!("!other, pool=={}", pool.cluster.namespace())).finish().await;
 
     let left = format!("{} is left out of service", running.name());
     let said = ["taking over", "while its command ran; --retry", &left, "leaving out 1 node"];

@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::runtime::{WatchStreamExt, watcher};
-use lastcall_tests::{Named, run};
+use lastcall_tests::{Named, run, until};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -107,6 +107,7 @@ async fn marked_jobs_are_waited_for_while_the_other_nodes_go_on() {
     assert_eq!(pool.terminated(), names([plain, empty]));
     for job in &jobs {
         run.says(&format!("waiting for 1 job: {}/{}", pool.cluster.namespace(), job.name())).await;
+        run.says("s, until ").await;
         assert_undisturbed(&pool, job).await;
         pool.cluster.set_phase(job, "Succeeded").await;
     }
@@ -172,22 +173,45 @@ async fn nothing_is_drained_where_lastcall_does_not_run() {
     assert_eq!(cluster.current_node(&node).await, node);
 }
 
+/// As Longhorn does for a node's instance manager.
 #[tokio::test]
-async fn a_budget_that_can_never_allow_an_eviction_is_named_before_anything_is_evicted() {
+async fn a_budget_that_is_lifted_once_the_other_pods_have_gone_does_not_keep_the_node() {
     let pool = Pool::of(1).await;
     let (cluster, node) = (&pool.cluster, &pool.nodes[0]);
-    let database = cluster.pod().deployment(1).await;
-    let bystander = pool.job_on(node, cluster.pod()).await;
-    let budget = pool.budget(&database, json!({"maxUnavailable": 0}), 1).await;
+    let manager = cluster.pod().deployment(1).await;
+    let user = pool.job_on(node, cluster.pod()).await;
+    let budget = pool.budget(&manager, json!({"minAvailable": 1}), 1).await;
+
+    let run = pool.start(&["--drain"]);
+    until("the other pod has gone", || async { cluster.current_pod(&user).await.is_none() }).await;
+    run.says(&budget).await;
+    cluster.kubectl(&["delete", "pdb", &budget, "-n", cluster.namespace()]).await.success();
+
+    assert_exit(&run.finish().await, 0, &["Removed 1 of 1 node; evicted 2 pods."]);
+}
+
+#[tokio::test]
+async fn a_budget_that_never_allows_an_eviction_is_named_and_costs_only_one_node_its_pods() {
+    let pool = Pool::of(2).await;
+    let cluster = &pool.cluster;
+    let ports = json!([{"containerPort": 80, "hostPort": 80}]);
+    let apart = json!({"spec": {"containers": [{"name": "app", "image": "app", "ports": ports}]}});
+    let database = cluster.pod().with(apart).deployment(2).await;
+    let bystander = pool.job_on(&pool.nodes[1], cluster.pod()).await;
+    let budget = pool.budget(&database, json!({"maxUnavailable": 0}), 2).await;
 
     let dry_run = run(&mut pool.bare_command(&["--drain", "--dry-run"])).await;
-    let output = pool.remove(&["--drain"]).await;
+    let output = pool.remove(&["--drain", "--drain-timeout=5s"]).await;
 
     for output in [dry_run, output] {
-        assert_exit(&output, 3, &[&format!("{budget} can never allow evicting")]);
+        assert_exit(&output, 3, &[]);
+        let named = output.stdout.matches(&format!("{budget} can never allow evicting")).count();
+        assert_eq!(named, 2, "{output:?}");
     }
     assert_undisturbed(&pool, &bystander).await;
-    pool.assert_as_found(node).await;
+    for node in &pool.nodes {
+        pool.assert_as_found(node).await;
+    }
 }
 
 #[tokio::test]

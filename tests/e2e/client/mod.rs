@@ -9,6 +9,7 @@ mod habits;
 mod library;
 mod naming;
 pub mod oddities;
+mod outages;
 mod pool;
 mod recipes;
 mod record;

@@ -56,6 +56,10 @@ async fn other_tools_lists_give_the_right_nodes_or_name_the_cause() {
         &printed("jsonpath={.items[*].metadata.name}").await,
         &printed("jsonpath={.items[*].spec.providerID}").await,
         &printed("custom-columns=NAME:.metadata.uid,CLUSTER:.none,NODENAME:.metadata.name").await,
+        &printed("json").await,
+        &printed("yaml").await,
+        &printed("wide").await,
+        &serde_json::to_string(&ids).unwrap(),
         &claims,
         &ids.join("\n"),
         &ids.join("\t"),
@@ -63,11 +67,20 @@ async fn other_tools_lists_give_the_right_nodes_or_name_the_cause() {
         assert_exit(&with_list(list, &["--dry-run"]).await, 0, &[a, b, "would remove 2 of 2"]);
     }
     for (list, cause) in [
-        ("NAME       PHASE     ZONE\nworker-1   Running   a\n", "has no NODE column"),
-        (&format!("keep {a}"), "no node has the name keep"),
-        (&format!("{claims}pool-new   m5.large\n"), "line 4"),
+        ("NAME       PHASE     ZONE\nworker-1   Running   a\n", "no name or provider ID of a node"),
+        (&format!("keep {a}"), "but not alone"),
+        (&format!("name,replacement\n{a},{b}\n"), "names two nodes"),
+        ("10.0.1.1\n10.0.1.2\n", "that is an IP address"),
     ] {
         assert_exit(&with_list(list, &["--", "false"]).await, 2, &[cause]);
     }
-    assert_exit(&with_list(&claims, &["--", "true"]).await, 0, &[a, b, "Removed 2 of 2"]);
+    let kops = format!(
+        "ID\tNODE-NAME\tSTATUS\tROLES\tSTATE\tINTERNAL-IP\n\
+         {}\t{a}\tNeedsUpdate\tnode\t\t10.0.1.1\n\
+         {}\t{b}\tUpToDate\tcontrol-plane\t\t10.0.1.2\n\
+         i-0aa9\t\tDetached\tnode\t\t10.0.1.9\n",
+        ids[0], ids[1]
+    );
+    let said = [a, b, "leaving out line 4, \"i-0aa9", "Removed 2 of 2"];
+    assert_exit(&with_list(&kops, &["--", "true"]).await, 0, &said);
 }

@@ -15,7 +15,7 @@ use super::Background;
 
 /// Records the node and leaves its Node object. It then waits while `hold-NODE` exists, and fails
 /// if `fail` does.
-const TERMINATE: &str = r#"echo "$LASTCALL_NODE" >> terminated
+pub const TERMINATE: &str = r#"echo "$LASTCALL_NODE" >> terminated
     while [ -e "hold-$LASTCALL_NODE" ]; do sleep 0.05; done; [ ! -e fail ]"#;
 
 pub struct Pool {
@@ -28,7 +28,10 @@ pub struct Pool {
 
 impl Pool {
     pub async fn of(size: usize) -> Self {
-        let cluster = Cluster::shared_with_controllers().await;
+        Self::on(Cluster::shared_with_controllers().await, size).await
+    }
+
+    pub async fn on(cluster: Cluster, size: usize) -> Self {
         let drainer = cluster.user_with_role("lastcall-drainer").await.kubeconfig;
         let mut pool = Self { directory: cluster.temp_dir(), cluster, nodes: Vec::new(), drainer };
         for _ in 0..size {

@@ -184,6 +184,22 @@ async fn the_command_is_stopped_when_its_clearance_ends() {
 }
 
 #[tokio::test]
+async fn the_command_of_a_dead_or_paused_run_is_stopped() {
+    let cluster = &Cluster::shared().await;
+    let case = async |signal| {
+        let node = cluster.add_node().await;
+        let output = stopped_by(cluster, &node, "15s", async |run| {
+            run.signal(signal);
+            run.says("its command was stopped").await;
+            run.signal(Signal::SIGKILL);
+        });
+        assert_eq!(output.await.code, None);
+    };
+
+    futures::future::join_all([Signal::SIGKILL, Signal::SIGSTOP, Signal::SIGHUP].map(case)).await;
+}
+
+#[tokio::test]
 async fn a_command_may_delete_its_node_and_go_on() {
     let cluster = Cluster::shared().await;
     let node = cluster.add_node().await;
@@ -245,7 +261,7 @@ async fn a_dry_run_and_bad_input_change_nothing() {
     let pod = cluster.bind_new_pod(&busy).await;
     let (name, typo) = (node.name(), format!("{}x", node.name()));
     let list = cluster.temp_dir().join("list");
-    std::fs::write(&list, format!("{name}\nthese can go too\n")).unwrap();
+    std::fs::write(&list, format!("{name}\nkeep {}\n", busy.name())).unwrap();
     let reader = cluster.user_with_role("lastcall-caller").await;
 
     let cases: [(&[&str], i32, &[&str]); 13] = [

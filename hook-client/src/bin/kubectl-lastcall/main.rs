@@ -17,6 +17,9 @@ use crate::terminal::exit::{Exit, Usage};
 use crate::terminal::output;
 
 fn main() -> ExitCode {
+    if let Some(code) = remove::watchdog::serve() {
+        return code;
+    }
     if completion::answer_kubectl() {
         return ExitCode::SUCCESS;
     }

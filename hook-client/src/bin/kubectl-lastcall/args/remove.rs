@@ -29,7 +29,7 @@ pub struct Remove {
     #[arg(short = 'l', long, group = "candidates", conflicts_with_all = ["nodes", "filename"])]
     #[arg(value_parser = selector)]
     pub selector: Option<String>,
-    /// Read nodes from a file, one to a line; - is standard input
+    /// Read nodes from a list, a table, JSON or YAML; - is standard input
     #[arg(short, long, value_name = "FILE", group = "candidates")]
     pub filename: Option<PathBuf>,
     /// Stop once this many are removed [default: all]
@@ -85,10 +85,11 @@ pub struct Drain {
     /// Give each evicted pod this long to end; a negative number means the pod's own time
     #[arg(long, value_name = "SECONDS", requires = "drain", allow_negative_numbers = true)]
     pub grace_period: Option<i32>,
-    /// Skip a node whose pods are not evicted and gone by then
-    #[arg(long, value_name = "DURATION", default_value = "10m", requires = "drain")]
+    /// Skip a node whose pods are not evicted and gone by then [default: 10m, but 1m for a
+    /// disruption budget that allows no eviction at all]
+    #[arg(long, value_name = "DURATION", requires = "drain")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 7 * 86_400).map(lastcall_api::seconds))]
-    pub drain_timeout: Duration,
+    pub drain_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! The connection to the API server. Every call has a deadline, and every list is paged.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -27,6 +27,7 @@ pub struct Cluster {
     timeout: Duration,
     config: Config,
     without_retries: OnceLock<kube::Client>,
+    pub(super) unreachable_since: Arc<tokio::sync::Mutex<Option<tokio::time::Instant>>>,
 }
 
 pub struct Listing<T> {
@@ -69,6 +70,7 @@ impl Cluster {
             timeout: connection.request_timeout,
             config,
             without_retries: OnceLock::new(),
+            unreachable_since: Arc::default(),
         })
     }
 

@@ -56,10 +56,13 @@ pub async fn ask(
     };
 
     let mut watch = pods::Watch::new(cluster, node);
-    let (mut earliest, deadline) = (Instant::now(), Instant::now() + wait);
+    let since = Instant::now();
+    let (mut earliest, deadline) = (since, since + wait);
     let mut pause = FIRST_PAUSE;
     loop {
-        interrupt.or(workload::until_empty(node, &mut watch, rule, earliest, deadline)).await??;
+        interrupt
+            .or(workload::until_empty(node, &mut watch, rule, since, earliest, deadline))
+            .await??;
         let answer = ask_once(cluster, spec.clone(), interrupt).await?;
         if !answer.is_busy() || Instant::now() >= deadline {
             return Ok(answer);

@@ -7,6 +7,7 @@ pub mod clearances;
 mod connection;
 pub mod leases;
 pub mod nodes;
+mod outage;
 pub mod pods;
 pub mod watched;
 pub mod workload;

@@ -160,7 +160,7 @@ pub async fn update<T>(
     let params =
         PatchParams { field_manager: Some("kubectl-lastcall".into()), ..Default::default() };
     for _ in 0..UPDATE_TRIES {
-        let stored = get(cluster, name).await?;
+        let stored = cluster.through_outage(|| get(cluster, name)).await?;
         let Some(stored) = stored.filter(|stored| stored.metadata.uid == node.metadata.uid) else {
             return Ok(None);
         };
@@ -176,7 +176,9 @@ pub async fn update<T>(
         });
         let request = Request::new(core::Node::url_path(&(), None));
         let request = request.patch(name, &params, &Patch::Merge(patch))?;
-        match cluster.call(cluster.kube.request::<IgnoredAny>(request)).await {
+        // If an answer is lost, the next try meets a conflict, and the node is read again.
+        let send = || cluster.call(cluster.kube.request::<IgnoredAny>(request.clone()));
+        match cluster.through_outage(send).await {
             Err(error) if matches!(code(&error), Some(404 | 409)) => {}
             patched => return patched.map(|_| Some(result)),
         }

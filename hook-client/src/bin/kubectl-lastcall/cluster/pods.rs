@@ -82,6 +82,8 @@ impl Watch {
     /// Takes in one change. Safe to drop.
     pub async fn changed(&mut self) -> Result<()> {
         let event = self.events.next().await.context("the watch on the pods ended")?;
+        // An API server that is starting again refuses even those who have the right.
+        let event = if self.listed || self.broken { event.or(Ok(None)) } else { event };
         let event = event.context("--wait and --drain need to list and watch pods")?;
         self.broken = event.is_none();
         match event {

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::pods::{NodePod, Watch};
 use crate::terminal::output::{counted, some_of};
-use crate::terminal::progress::Progress;
+use crate::terminal::waiting::Waiting;
 
 /// A terminating pod stops being workload by the clock alone, with no event.
 pub const LOOK_AGAIN: Duration = Duration::from_secs(1);
@@ -26,19 +26,20 @@ pub async fn until_empty(
     node: &str,
     watch: &mut Watch,
     rule: WorkloadRule,
+    since: Instant,
     earliest: Instant,
     deadline: Instant,
 ) -> Result<()> {
-    let mut progress = Progress::default();
+    let mut waiting = Waiting::new(node, since);
     while Instant::now() < deadline {
         match watch.pods().map(|pods| names(pods, rule)) {
             Some(left) if left.is_empty() && Instant::now() >= earliest => break,
             _ if watch.is_broken() => {
-                progress.show(format!("{node}: lost the watch on its pods; retrying"));
+                waiting.show("lost the watch on its pods; retrying".into(), Some(deadline));
             }
             Some(left) if !left.is_empty() => {
                 let (count, names) = (counted(left.len(), "pod"), some_of(&left, left.len()));
-                progress.show(format!("{node}: waiting for {count} to finish: {names}"));
+                waiting.show(format!("waiting for {count} to finish: {names}"), Some(deadline));
             }
             _ => {}
         }

@@ -161,7 +161,7 @@ impl Remover<'_> {
         }
         stop.check().await?;
         note(format!("{name}: Safe; running {}", command.name()));
-        let running = command.start(node)?;
+        let running = command.start(node, grace)?;
         changes.command_started = true;
         let lost = permission_lost(self.holder.cluster, node, clearance, expires - grace);
         supervise(command.name(), running, lost, grace, &self.interrupt).await?;
@@ -212,16 +212,14 @@ impl Remover<'_> {
 
     async fn ask(&self, node: &Node, wait: Option<Duration>, stop: &Interrupt) -> Result<Answer> {
         let (name, uid) = (&node.metadata.name, Some(node.metadata.uid.clone()));
-        let terms = Terms { wait, ..self.args.terms.clone() };
-        clearances::ask(
-            self.holder.cluster,
-            name,
-            uid,
-            &terms,
-            Some(self.drainer.policy.rule),
-            stop,
-        )
-        .await
+        let (cluster, rule, began) =
+            (self.holder.cluster, self.drainer.policy.rule, Instant::now());
+        let ask = || async {
+            let wait = wait.map(|wait| wait.saturating_sub(began.elapsed()));
+            let terms = Terms { wait, ..self.args.terms.clone() };
+            clearances::ask(cluster, name, uid.clone(), &terms, Some(rule), stop).await
+        };
+        cluster.through_outage(ask).await
     }
 
     /// Once the command has started the machine may be going, so then this only says what to do.
@@ -230,7 +228,9 @@ impl Remover<'_> {
         let safe = outcome.as_ref().filter(|outcome| outcome.verdict == Verdict::Safe);
         let mut is_closed = *command_started;
         if let Some(clearance) = safe.and_then(|safe| safe.name.as_ref()).filter(|_| !is_closed) {
-            is_closed = self.holder.cluster.lastcall.release(clearance).await.is_err();
+            let cluster = self.holder.cluster;
+            let release = || async { Ok(cluster.lastcall.release(clearance).await?) };
+            is_closed = cluster.through_outage(release).await.is_err();
         }
         match self.holder.give_back(node, *command_started).await {
             Ok(GivenBack::Uncordoned) => note(format!("{}: uncordoned", report.node)),

@@ -8,9 +8,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
-use super::list::{self, Listed};
+use super::list::{self, List, Row};
 use super::marks;
-use crate::args::Remove;
+use crate::args::target::Target;
 use crate::cluster::claim::{Claim, Stage};
 use crate::cluster::nodes::{self, Directory, Node};
 use crate::cluster::{Cluster, code, explain, labelled};
@@ -39,17 +39,7 @@ impl Candidate {
     }
 }
 
-/// The nodes that were given as arguments or in a file.
-pub fn given(args: &Remove) -> Result<Vec<Listed>> {
-    let listed = |target: &_| Listed { target: Clone::clone(target), line: None, doubt: None };
-    let mut listed: Vec<_> = args.nodes.iter().map(listed).collect();
-    if let Some(path) = &args.filename {
-        listed.extend(read_list(path)?);
-    }
-    Ok(listed)
-}
-
-fn read_list(path: &Path) -> Result<Vec<Listed>> {
+pub fn read_list(path: &Path) -> Result<Vec<Row>> {
     let is_stdin = path == Path::new("-");
     let name = if is_stdin { "standard input".into() } else { path.display().to_string() };
     let unreadable = |error| Usage(format!("could not read {name}: {error}"));
@@ -89,27 +79,23 @@ pub async fn selected(
     Ok((nodes.into_iter().map(|node| Candidate::Found(node.into())).collect(), cutoff))
 }
 
-/// The listed nodes in order, each once however it was written.
-pub fn found(listed: &[Listed], nodes: &[Node]) -> Result<Vec<Candidate>> {
+/// The nodes given as arguments and then those of the list, each once however it was written.
+pub fn found(arguments: &[Target], rows: &[Row], nodes: &[Node]) -> Result<Vec<Candidate>> {
     let directory = Directory::new(nodes);
-    let mut seen = HashSet::new();
-    let mut candidates = Vec::new();
-    for Listed { target, line, doubt } in listed {
-        let found = directory.find(target)?;
-        let given = target.to_string();
-        if !seen.insert(found.map_or(given.to_lowercase(), |node| node.metadata.name.clone())) {
-            continue;
+    let List { listed, left_out } = list::nodes_in(rows, &directory)?;
+    for row in left_out {
+        note(format!("leaving out {row}, which names no node"));
+    }
+    let listed = listed.iter().map(|(row, target)| (format!("{}: ", row.place), target));
+    let (mut seen, mut candidates) = (HashSet::new(), Vec::new());
+    for (place, target) in arguments.iter().map(|target| (String::new(), target)).chain(listed) {
+        let (found, given) = (directory.find(target)?, target.to_string());
+        if seen.insert(found.map_or(given.to_lowercase(), |node| node.metadata.name.clone())) {
+            candidates.push(match found {
+                Some(node) => Candidate::Found(node.clone().into()),
+                None => Candidate::Missing { given, why: place + &directory.not_found(target) },
+            });
         }
-        candidates.push(if let Some(node) = found {
-            Candidate::Found(node.clone().into())
-        } else {
-            let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
-            let why = place + &directory.not_found(target);
-            if let Some(doubt) = doubt {
-                bail!(Usage(format!("{why} ({doubt}); nothing was changed")));
-            }
-            Candidate::Missing { given, why }
-        });
     }
     Ok(candidates)
 }
@@ -117,24 +103,15 @@ pub fn found(listed: &[Listed], nodes: &[Node]) -> Result<Vec<Candidate>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::args::target::Target;
 
     #[test]
     fn a_node_is_a_candidate_once_however_it_is_written() {
         let mut node = Node::default();
         node.metadata.name = "node-a".into();
         node.spec.provider_id = "aws:///zone/i-1".into();
-        let listed: Vec<_> = ["AWS:///ZONE/I-1", "node-a", "node-b", "NODE-B"]
-            .into_iter()
-            .zip(1..)
-            .map(|(text, line)| Listed {
-                target: Target::parse(text).unwrap(),
-                line: Some(line),
-                doubt: None,
-            })
-            .collect();
+        let rows = list::read(&b"AWS:///ZONE/I-1\nnode-a\nnode-b\nnode/node-b"[..]).unwrap();
 
-        let candidates = found(&listed, &[node]).unwrap();
+        let candidates = found(&[Target::parse("i-1").unwrap()], &rows, &[node]).unwrap();
 
         let [Candidate::Found(_), Candidate::Missing { why, .. }] = &candidates[..] else {
             panic!("{candidates:?}");

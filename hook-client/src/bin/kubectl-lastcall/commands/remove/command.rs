@@ -1,19 +1,19 @@
-//! The user's command, in a process group of its own so that all of it can be stopped.
+//! The user's command, under a watchdog that can stop all of it.
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, stderr, stdout};
+use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use futures::future::join_all;
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
-use tokio::process::Child;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
+use super::watchdog::{self, ALIVE, STOP};
 use crate::args::Format;
 use crate::cluster::nodes::Node;
 use crate::terminal::exit::Usage;
@@ -24,6 +24,7 @@ use crate::terminal::progress::Progress;
 const MAX_LINE_BYTES: u64 = 2048;
 /// A process that the command left behind may hold its output open for ever.
 const LAST_WORDS: Duration = Duration::from_millis(200);
+const TELL_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Command {
     program: OsString,
@@ -31,11 +32,13 @@ pub struct Command {
     format: Format,
     /// Whether progress is drawn while the command runs, so that it must not write there itself.
     relayed: bool,
+    /// This program. Its path is lost once an upgrade has replaced the file.
+    watchdog: PathBuf,
 }
 
 pub struct Running {
-    child: Child,
-    group: Pid,
+    watchdog: Child,
+    input: ChildStdin,
     relays: Vec<JoinHandle<()>>,
     _progress: Progress,
 }
@@ -47,23 +50,31 @@ impl Command {
         arguments: &[OsString],
         format: Format,
         shares_terminal: bool,
-    ) -> Result<Self, Usage> {
+    ) -> Result<Self> {
         if which::which(program).is_err() {
-            return Err(Usage(format!(
+            bail!(Usage(format!(
                 "cannot run \"{}\": no such executable; nothing was changed. \
                  The command runs without a shell: for one, write -- sh -c '...'",
                 program.display()
             )));
         }
         let relayed = shares_terminal && stderr().is_terminal();
-        Ok(Self { program: program.clone(), arguments: arguments.to_vec(), format, relayed })
+        let watchdog = std::env::current_exe().context("could not find this program's file")?;
+        Ok(Self {
+            program: program.clone(),
+            arguments: arguments.to_vec(),
+            format,
+            relayed,
+            watchdog,
+        })
     }
 
     pub fn name(&self) -> impl std::fmt::Display {
         self.program.display()
     }
 
-    pub fn start(&self, node: &Node) -> Result<Running> {
+    /// `grace` is the time from SIGTERM to SIGKILL.
+    pub fn start(&self, node: &Node, grace: Duration) -> Result<Running> {
         let output = match self.format {
             _ if self.relayed && (self.format != Format::Text || stdout().is_terminal()) => {
                 Stdio::piped()
@@ -71,18 +82,21 @@ impl Command {
             Format::Text => Stdio::inherit(),
             _ => stderr().into(),
         };
-        let mut child = tokio::process::Command::new(&self.program)
+        let mut child = tokio::process::Command::new(&self.watchdog)
+            .arg0(watchdog::NAME)
+            .arg(grace.as_millis().to_string())
+            .arg(&self.program)
             .args(&self.arguments)
             .env("LASTCALL_NODE", &node.metadata.name)
             .env("LASTCALL_NODE_UID", &node.metadata.uid)
             .env("LASTCALL_PROVIDER_ID", &node.spec.provider_id)
-            .stdin(Stdio::null())
+            .stdin(Stdio::piped())
             .stdout(output)
             .stderr(if self.relayed { Stdio::piped() } else { Stdio::inherit() })
             .process_group(0)
             .spawn()
-            .with_context(|| format!("could not start {}", self.name()))?;
-        let id = child.id().context("the command has no process ID")?;
+            .with_context(|| format!("could not start {}", self.watchdog.display()))?;
+        let input = child.stdin.take().context("the watchdog has no input")?;
         let name = &node.metadata.name;
         let relays = [
             child.stdout.take().map(|output| tokio::spawn(relay(name.clone(), output))),
@@ -92,27 +106,28 @@ impl Command {
         if self.relayed {
             progress.show(format!("{name}: waiting for {} to end", self.name()));
         }
-        let (group, relays) =
-            (Pid::from_raw(id.cast_signed()), relays.into_iter().flatten().collect());
-        Ok(Running { child, group, relays, _progress: progress })
+        let relays = relays.into_iter().flatten().collect();
+        Ok(Running { watchdog: child, input, relays, _progress: progress })
     }
 }
 
 impl Running {
+    /// The command goes on only while this is awaited.
     pub async fn finished(&mut self) -> std::io::Result<ExitStatus> {
-        self.child.wait().await
+        loop {
+            let _ = self.input.write_all(&[ALIVE]).await;
+            tokio::select! {
+                status = self.watchdog.wait() => return status,
+                () = sleep(TELL_EVERY) => {}
+            }
+        }
     }
 
-    pub async fn flush(&mut self) {
-        let _ = timeout(LAST_WORDS, join_all(self.relays.drain(..))).await;
-    }
-
-    pub async fn stop(&mut self, grace: Duration) {
-        let _ = killpg(self.group, Signal::SIGTERM);
-        let _ = timeout(grace, self.child.wait()).await;
-        // Also when the leader has gone, since its children may ignore SIGTERM.
-        let _ = killpg(self.group, Signal::SIGKILL);
-        let _ = timeout(grace, self.child.wait()).await;
+    /// Stops the command, unless it has ended, and shows the rest of its output.
+    pub async fn close(mut self, grace: Duration) {
+        let _ = self.input.write_all(&[STOP]).await;
+        let _ = timeout(2 * grace, self.watchdog.wait()).await;
+        let _ = timeout(LAST_WORDS, join_all(self.relays)).await;
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::plan::Fate;
 use super::turn::Turn;
@@ -15,8 +15,6 @@ use crate::terminal::interrupt::Interrupt;
 use crate::terminal::output::note;
 use crate::terminal::progress::Progress;
 
-/// How long the API server may be out of reach before the run stops.
-pub const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 pub const GONE: &str = "it was deleted or replaced after this run began";
 
@@ -111,16 +109,12 @@ impl Holder<'_> {
 
     /// Renews the claim for ever, and tells `lost` whenever the attempt cannot go on.
     pub async fn keep(&self, node: &Node, lost: impl Fn(Ending)) -> ! {
-        let mut renewed = Instant::now();
         loop {
             sleep(RENEW_EVERY).await;
             match self.renew(node, None).await {
-                Ok(None) => renewed = Instant::now(),
+                Ok(None) => {}
                 Ok(Some(ending)) => lost(ending),
-                Err(error) if renewed.elapsed() >= GIVE_UP_AFTER => {
-                    lost((Fate::Failed, format!("lost the connection: {}", explain(&error))));
-                }
-                Err(_) => {}
+                Err(error) => lost((Fate::Failed, explain(&error))),
             }
         }
     }

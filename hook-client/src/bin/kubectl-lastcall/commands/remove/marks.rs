@@ -1,6 +1,6 @@
 //! The soft taint that sends evicted pods to nodes that are staying, and the run's name in it.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -14,23 +14,44 @@ const WRITES_AT_ONCE: usize = 8;
 
 /// A new run's name. It tells a run that carries on which nodes are replacements.
 pub fn run_name(selector: Option<&str>, began: Timestamp) -> String {
-    format!("{}{}-{:012x}", pool(selector), began.as_second(), rand::random::<u64>() >> 16)
+    format!(
+        "{}-{}-{:012x}",
+        pool(selector.unwrap_or_default()),
+        began.as_second(),
+        rand::random::<u64>() >> 16
+    )
 }
 
-fn pool(selector: Option<&str>) -> String {
-    let mut hasher = DefaultHasher::new();
-    selector.hash(&mut hasher);
-    format!("{:08x}-", hasher.finish() >> 32)
+/// FNV-1a of the selector, with its terms and their values in order.
+fn pool(selector: &str) -> String {
+    let selector = selector.split_whitespace().collect::<String>().replace("==", "=");
+    let mut in_set = false;
+    let terms = selector.split(|c| {
+        in_set ^= matches!(c, '(' | ')');
+        c == ',' && !in_set
+    });
+    let sorted = |term: &str| {
+        let mut parts: Vec<_> = term.split(['(', ',', ')']).collect();
+        parts[1..].sort_unstable();
+        parts.join(" ")
+    };
+    let terms: Vec<_> = terms.map(sorted).collect::<BTreeSet<_>>().into_iter().collect();
+    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", terms.join(",").bytes().fold(0xcbf2_9ce4_8422_2325, mix))
 }
 
 /// When the first of the runs with this selector began that have not ended in good order.
 pub fn unfinished_since(nodes: &[Node], selector: &str) -> Option<Timestamp> {
-    let pool = pool(Some(selector));
+    let pool = pool(selector);
     let is_open = |claim: &Claim| matches!(claim.stage, Stage::Claimed | Stage::Started);
     let cordoned = nodes.iter().filter(|node| node.spec.unschedulable);
     let claims = cordoned.filter_map(Claim::on).filter(is_open).map(|claim| claim.run);
     let marks = nodes.iter().filter_map(|node| Some(node.taint(CANDIDATE_TAINT)?.value.clone()));
-    let began = |run: String| run.strip_prefix(&pool)?.split_once('-')?.0.parse().ok();
+    let began = |run: String| {
+        let (hash, rest) = run.split_once('-')?;
+        // The shorter hashes of 0.2 depend on the build, so any of them may be this pool's.
+        (hash == pool || hash.len() == 8).then(|| rest.split_once('-')?.0.parse().ok())?
+    };
     Timestamp::from_second(claims.chain(marks).filter_map(began).min()?).ok()
 }
 
@@ -68,5 +89,13 @@ mod tests {
             [marked(Some("a"), 30), marked(Some("a"), 20), marked(Some("b"), 10), marked(None, 5)];
         assert_eq!(unfinished_since(&nodes, "a").map(Timestamp::as_second), Some(20));
         assert_eq!(unfinished_since(&nodes, "c"), None);
+    }
+
+    #[test]
+    fn the_stored_hash_depends_only_on_what_the_selector_means() {
+        assert_eq!(pool("a"), "af63dc4c8601ec8c");
+        assert_eq!(pool("a=1,b in (x,y),!c"), pool(" !c, b in ( y, x ), a == 1"));
+        assert_ne!(pool("a in (x,y),b in (z)"), pool("a in (x),b in (y,z)"));
+        assert_ne!(pool("a=1"), pool("a!=1"));
     }
 }

@@ -5,7 +5,6 @@ mod candidates;
 mod command;
 mod drain;
 mod hold;
-mod layout;
 mod list;
 mod marks;
 mod pace;
@@ -14,6 +13,7 @@ mod rehearsal;
 mod report;
 mod supervise;
 mod turn;
+pub mod watchdog;
 
 use std::cell::RefCell;
 use std::future::pending;
@@ -53,12 +53,13 @@ pub async fn run(connection: &Connection, args: &args::Remove, format: Format) -
     let command =
         command.map(|(program, rest)| Command::new(program, rest, format, shares_terminal));
     let command = command.transpose()?.filter(|_| !args.dry_run);
-    let listed = candidates::given(args)?;
+    let rows = args.filename.as_deref().map(candidates::read_list).transpose()?.unwrap_or_default();
     let cluster = &Cluster::connect(connection).await?;
     let (mut candidates, cutoff) = if let Some(selector) = &args.selector {
         candidates::selected(cluster, selector, args.created_before).await?
     } else {
-        (candidates::found(&listed, &nodes::list(cluster, ListParams::default()).await?)?, None)
+        let all = nodes::list(cluster, ListParams::default()).await?;
+        (candidates::found(&args.nodes, &rows, &all)?, None)
     };
     // Nodes that a dead run has left closed go first.
     candidates.sort_by_key(|candidate| !candidate.is_in_hand());

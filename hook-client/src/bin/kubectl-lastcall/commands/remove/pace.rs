@@ -9,7 +9,6 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::candidates::Candidate;
-use super::hold::GIVE_UP_AFTER;
 use super::plan::{Census, Plan, Presence};
 use crate::cluster::claim::{Standing, standing};
 use crate::cluster::nodes::{self, Node};
@@ -30,16 +29,16 @@ pub struct Pacer<'a> {
 impl Pacer<'_> {
     /// Returns only after it has ended the run.
     pub async fn keep(&self, plan: &watch::Sender<Plan>) {
-        let (began, mut failing_since) = (Instant::now(), None);
+        let began = Instant::now();
         let (mut changes, mut progress) = (plan.subscribe(), Progress::default());
         loop {
             if !plan.borrow().needs_census() {
                 progress = Progress::default();
                 let _ = changes.wait_for(Plan::needs_census).await;
             }
-            match nodes::list(self.cluster, labelled(self.selector)).await {
+            let list = || nodes::list(self.cluster, labelled(self.selector));
+            match self.cluster.through_outage(list).await {
                 Ok(pool) => {
-                    failing_since = None;
                     let (census, mut goes_on) = (self.census(&pool), true);
                     plan.send_modify(|plan| goes_on = plan.take_census(census, began.elapsed()));
                     if !goes_on {
@@ -51,14 +50,10 @@ impl Pacer<'_> {
                         ));
                     }
                 }
-                Err(error)
-                    if failing_since.get_or_insert_with(Instant::now).elapsed()
-                        >= GIVE_UP_AFTER =>
-                {
-                    note(format!("error: lost the connection: {}", explain(&error)));
+                Err(error) => {
+                    note(format!("error: {}", explain(&error)));
                     return plan.send_modify(Plan::stop);
                 }
-                Err(_) => {}
             }
             if changes.borrow_and_update().needs_census() {
                 if let Some(open) = plan.borrow().open_after_next() {

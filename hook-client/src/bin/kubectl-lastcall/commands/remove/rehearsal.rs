@@ -34,11 +34,14 @@ pub async fn rehearse(
         return Ok(());
     }
 
-    let (Survey { jobs, to_evict, refusal, .. }, obstacle) = drainer.look(name).await?;
+    let (Survey { jobs, to_evict, refusal, .. }, obstacles) = drainer.look(name).await?;
     let joined = |parts: [Option<String>; 2]| {
         parts.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     };
-    if let Some(why) = joined([refusal, obstacle.map(|obstacle| obstacle.message)]) {
+    let obstacle = obstacles.first().map(|obstacle| {
+        format!("{}. A run evicts the other pods first, in case that lifts it", obstacle.message)
+    });
+    if let Some(why) = joined([refusal, obstacle]) {
         (report.result, report.message) = (Fate::Busy, why);
         return Ok(());
     }

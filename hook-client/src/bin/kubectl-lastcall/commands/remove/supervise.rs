@@ -30,10 +30,7 @@ pub async fn supervise(
         () = interrupt.arrived() => Some(format!("interrupted, so {name} was stopped")),
         why = permission_lost => Some(format!("{why}, so {name} was stopped")),
     };
-    if failure.is_some() {
-        running.stop(grace).await;
-    }
-    running.flush().await;
+    running.close(grace).await;
     failure.map_or(Ok(()), |why| bail!(why))
 }
 
@@ -46,9 +43,9 @@ pub async fn permission_lost(
 ) -> String {
     let why = tokio::select! {
         () = sleep_until(expires) => return "the clearance's --ttl ran out".into(),
-        ended = cluster.lastcall.ended(clearance) => match ended {
+        ended = cluster.through_outage(|| async { Ok(cluster.lastcall.ended(clearance).await?) }) => match ended {
             Ok(()) => "the clearance ended",
-            Err(error) => return explain(&error.into()),
+            Err(error) => return explain(&error),
         },
     };
     // A clearance also ends when its node is deleted, which is often the command's own doing.

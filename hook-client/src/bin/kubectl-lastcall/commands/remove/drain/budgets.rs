@@ -1,4 +1,4 @@
-//! Disruption budgets that no amount of waiting satisfies. The API server enforces the others.
+//! Disruption budgets that allow no eviction until someone changes them. The API server enforces the others.
 
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
@@ -14,26 +14,26 @@ pub struct Obstacle {
     pub message: String,
 }
 
-pub fn obstacle(budgets: &[PodDisruptionBudget], pods: &[NodePod]) -> Option<Obstacle> {
+pub fn obstacle(budgets: &[PodDisruptionBudget], pod: &NodePod) -> Option<Obstacle> {
     // The Eviction API may let a pod go that is not ready, whatever its budget.
-    pods.iter().filter(|pod| is_ready(pod)).find_map(|pod| {
-        let covering: Vec<_> = budgets.iter().filter(|budget| covers(budget, pod)).collect();
-        let names =
-            covering.iter().map(|b| format!("{}/{}", pod.pod.metadata.namespace, b.name_any()));
-        let budgets = some_of(names, covering.len());
-        let message = match covering[..] {
-            [] => return None,
-            [budget] => format!(
-                "disruption budget {budgets} can never allow evicting {pod}: it needs {}. \
+    if !is_ready(pod) {
+        return None;
+    }
+    let covering: Vec<_> = budgets.iter().filter(|budget| covers(budget, pod)).collect();
+    let names = covering.iter().map(|b| format!("{}/{}", pod.pod.metadata.namespace, b.name_any()));
+    let budgets = some_of(names, covering.len());
+    let message = match covering[..] {
+        [] => return None,
+        [budget] => format!(
+            "disruption budget {budgets} can never allow evicting {pod}: it needs {}. \
                  Add a replica, or relax the budget",
-                needs_every_pod(budget)?
-            ),
-            _ => format!(
-                "Kubernetes never evicts {pod}, as several disruption budgets cover it: {budgets}"
-            ),
-        };
-        Some(Obstacle { budgets, message })
-    })
+            needs_every_pod(budget)?
+        ),
+        _ => format!(
+            "Kubernetes never evicts {pod}, as several disruption budgets cover it: {budgets}"
+        ),
+    };
+    Some(Obstacle { budgets, message })
 }
 
 fn is_ready(found: &NodePod) -> bool {
@@ -85,7 +85,7 @@ mod tests {
             (vec![budget("shop", "db", 3), budget("ci", "web", 3)], None),
             (vec![edited], None),
         ] {
-            let found = obstacle(&budgets, std::slice::from_ref(&pod));
+            let found = obstacle(&budgets, &pod);
             assert_eq!(found.is_some(), expected.is_some(), "{found:?}");
             assert!(found.zip(expected).is_none_or(|(found, text)| found.message.contains(text)));
         }

@@ -28,18 +28,25 @@ pub async fn evict(cluster: &Cluster, found: &NodePod, grace: Option<u32>) -> Re
     });
     let (pods, params) =
         (Api::<Pod>::namespaced(cluster.without_retries()?, &pod.namespace), PostParams::default());
-    let sent = pods.create_subresource::<_, IgnoredAny>("eviction", &pod.name, &params, &eviction);
-    let Err(error) = cluster.call(sent).await else { return Ok(Eviction::Accepted) };
-    let message = explain(&error);
-    match code(&error) {
-        Some(404) => Ok(Eviction::AlreadyGone),
-        Some(403) if message.contains("cannot create resource") => {
-            Err(error.context("--drain needs the rights of the role lastcall-drainer"))
+    let send = || async {
+        let sent =
+            pods.create_subresource::<_, IgnoredAny>("eviction", &pod.name, &params, &eviction);
+        match cluster.call(sent).await {
+            Err(error) if code(&error).is_none() => Err(error),
+            Err(error)
+                if code(&error) == Some(403)
+                    && explain(&error).contains("cannot create resource") =>
+            {
+                Err(error.context("--drain needs the rights of the role lastcall-drainer"))
+            }
+            answer => Ok(answer.err()),
         }
-        _ => {
-            // Only the cause names the budget.
-            let cause = status(&error).and_then(|status| status.details.as_ref()?.causes.first());
-            Ok(Eviction::Refused(cause.map_or(message, |cause| cause.message.clone())))
-        }
+    };
+    let Some(error) = cluster.through_outage(send).await? else { return Ok(Eviction::Accepted) };
+    if code(&error) == Some(404) {
+        return Ok(Eviction::AlreadyGone);
     }
+    // Only the cause names the budget.
+    let cause = status(&error).and_then(|status| status.details.as_ref()?.causes.first());
+    Ok(Eviction::Refused(cause.map_or_else(|| explain(&error), |cause| cause.message.clone())))
 }

@@ -13,7 +13,7 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::ListParams;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use self::budgets::Obstacle;
 use self::evict::{Eviction, evict};
@@ -23,10 +23,12 @@ use crate::cluster::Cluster;
 use crate::cluster::pods::{self, NodePod, Watch};
 use crate::cluster::workload::LOOK_AGAIN;
 use crate::terminal::output::{counted, some_of};
-use crate::terminal::progress::Progress;
+use crate::terminal::waiting::Waiting;
 
-/// Some operators move a leader, or drop a budget, when they see the cordon.
-const BUDGET_GRACE: Duration = Duration::from_secs(5);
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(10);
+/// For budgets that allow no eviction at all. A storage system lifts its own once the pods that use
+/// the node's volumes have gone.
+const DEFAULT_BUDGET_GRACE: Duration = Duration::from_mins(1);
 const EVICTIONS_AT_ONCE: usize = 8;
 /// Between two tries of a refused eviction.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -39,7 +41,8 @@ pub struct Drainer<'a> {
     pub cluster: &'a Cluster,
     pub policy: Policy,
     pub grace: Option<u32>,
-    pub timeout: Duration,
+    /// `--drain-timeout`, if it was given.
+    pub timeout: Option<Duration>,
     /// Budgets that have had their grace.
     pub hopeless: RefCell<HashSet<String>>,
 }
@@ -49,35 +52,31 @@ pub type Busy = String;
 
 impl<'a> Drainer<'a> {
     /// What a drain would find now.
-    pub async fn look(&self, node: &str) -> Result<(Survey, Option<Obstacle>)> {
-        let survey =
-            self.policy.survey(&pods::on_node(self.cluster, node).await?, Timestamp::now());
-        if survey.to_evict.is_empty() {
-            return Ok((survey, None));
-        }
-        let budgets = self.cluster.list::<PodDisruptionBudget, _>(None, ListParams::default());
-        let budgets = budgets.await.context(
-            "could not list disruption budgets; --drain needs the role lastcall-drainer",
-        )?;
-        let obstacle = budgets::obstacle(&budgets, &survey.to_evict);
-        Ok((survey, obstacle))
+    pub async fn look(&self, node: &str) -> Result<(Survey, Vec<Obstacle>)> {
+        let pods = self.cluster.through_outage(|| pods::on_node(self.cluster, node)).await?;
+        let survey = self.policy.survey(&pods, Timestamp::now());
+        let obstacles = self.obstacles(&survey.to_evict).await?;
+        Ok((survey, obstacles))
     }
 
-    /// Finds what would stop the drain half way, before anything is evicted.
+    /// Finds what is known to stop the drain half way, before anything is evicted.
     pub async fn check(&self, node: &str) -> Result<Option<Busy>> {
-        let (deadline, mut progress) = (Instant::now() + BUDGET_GRACE, Progress::default());
-        loop {
-            let (Survey { refusal, .. }, obstacle) = self.look(node).await?;
-            let (None, Some(Obstacle { budgets, message })) = (&refusal, obstacle) else {
-                return Ok(refusal);
-            };
-            if Instant::now() >= deadline || self.hopeless.borrow().contains(&budgets) {
-                self.hopeless.borrow_mut().insert(budgets);
-                return Ok(Some(message));
-            }
-            progress.show(format!("{node}: disruption budget {budgets} allows no eviction"));
-            sleep(LOOK_AGAIN).await;
+        let (Survey { refusal, .. }, obstacles) = self.look(node).await?;
+        let hopeless = self.hopeless.borrow();
+        let known = obstacles.into_iter().find(|obstacle| hopeless.contains(&obstacle.budgets));
+        Ok(refusal.or(known.map(|obstacle| obstacle.message)))
+    }
+
+    /// One for each of these pods that its budgets, as they are now, never let go.
+    async fn obstacles(&self, pods: &[NodePod]) -> Result<Vec<Obstacle>> {
+        if pods.is_empty() {
+            return Ok(Vec::new());
         }
+        let list = || self.cluster.list::<PodDisruptionBudget, _>(None, ListParams::default());
+        let budgets = self.cluster.through_outage(list).await.context(
+            "could not list disruption budgets; --drain needs the role lastcall-drainer",
+        )?;
+        Ok(pods.iter().filter_map(|pod| budgets::obstacle(&budgets, pod)).collect())
     }
 
     /// `wait` is how long the node's marked jobs get.
@@ -87,6 +86,7 @@ impl<'a> Drainer<'a> {
             node,
             turn,
             watch: Watch::new(self.cluster, node),
+            began: Instant::now(),
             jobs_deadline: Instant::now() + wait,
             deadline: None,
             asked: HashSet::new(),
@@ -101,6 +101,7 @@ pub struct Drain<'a> {
     node: &'a str,
     turn: &'a Turn<'a>,
     watch: Watch,
+    began: Instant,
     jobs_deadline: Instant,
     /// For the evictions, from when the jobs are done.
     deadline: Option<Instant>,
@@ -114,7 +115,7 @@ impl Drain<'_> {
     /// Waits for the marked jobs, out of the other nodes' way. The other pods serve meanwhile,
     /// since a job may need them.
     pub async fn let_jobs_finish(&mut self) -> Result<Option<Busy>> {
-        let (node, mut progress) = (self.node, Progress::default());
+        let mut waiting = Waiting::new(self.node, self.began);
         loop {
             let Survey { jobs, .. } = self.survey().await?;
             if jobs.is_empty() {
@@ -126,24 +127,28 @@ impl Drain<'_> {
             }
             self.turn.step_aside();
             self.deadline = None;
-            progress.show(format!("{node}: waiting for {jobs}"));
+            waiting.show(format!("waiting for {jobs}"), Some(self.jobs_deadline));
             self.changed(self.jobs_deadline).await?;
         }
-        if !self.turn.plan.borrow().has_turn(self.turn.node) {
-            progress.show(format!("{node}: its jobs are done; waiting for its turn"));
-            self.turn.take().await;
+        while !self.turn.plan.borrow().has_turn(self.turn.node) {
+            waiting.show("its jobs are done; waiting for its turn".into(), None);
+            let _ = tokio::time::timeout(LOOK_AGAIN, self.turn.take()).await;
         }
         Ok(None)
     }
 
     /// Returns `None` once the node looks empty.
     pub async fn empty(&mut self) -> Result<Option<Busy>> {
-        let (node, mut progress) = (self.node, Progress::default());
+        let mut waiting = Waiting::new(self.node, self.began);
         let (mut pause, mut retry_at, mut refused) = (FIRST_PAUSE, Instant::now(), None);
+        let timeout = self.drainer.timeout;
+        // While nothing is left but pods that their budgets never let go: one of those, and how
+        // long it has to change.
+        let mut blocked: Option<(Obstacle, Instant)> = None;
         loop {
             let Survey { jobs, to_evict, mut terminating, refusal } = self.survey().await?;
             if !jobs.is_empty() {
-                progress = Progress::default();
+                waiting = Waiting::new(self.node, self.began);
                 match self.let_jobs_finish().await? {
                     None => continue,
                     busy => return Ok(busy),
@@ -152,7 +157,8 @@ impl Drain<'_> {
             let (asked, to_evict): (Vec<_>, Vec<_>) =
                 to_evict.into_iter().partition(|pod| self.asked.contains(&pod.pod.metadata.uid));
             terminating.extend(asked.iter().map(ToString::to_string));
-            let deadline = *self.deadline.get_or_insert(Instant::now() + self.drainer.timeout);
+            let deadline =
+                *self.deadline.get_or_insert(Instant::now() + timeout.unwrap_or(DEFAULT_TIMEOUT));
             let most = *self.most_evictions.get_or_insert(to_evict.len() + MAX_LATE_EVICTIONS);
             if refusal.is_some() || (to_evict.is_empty() && terminating.is_empty()) {
                 return Ok(refusal);
@@ -162,28 +168,34 @@ impl Drain<'_> {
                 return Ok(Some(format!("{why}: {}", some_of(&to_evict, to_evict.len()))));
             }
 
-            let (pods, doing) = match (&refused, to_evict.is_empty()) {
-                (_, true) => (terminating, "to terminate"),
-                (None, _) => (to_evict.iter().map(ToString::to_string).collect(), "to be evicted"),
-                (Some(why), _) => (vec![String::clone(why)], "to be evicted"),
-            };
-            let count = if to_evict.is_empty() { pods.len() } else { to_evict.len() };
-            let state =
-                format!("{} {doing}: {}", counted(count, "pod"), some_of(&pods, pods.len()));
-            if Instant::now() >= deadline {
-                return Ok(Some(format!("--drain-timeout ran out with {state}")));
+            let is_leaving = to_evict.is_empty() || !terminating.is_empty();
+            blocked = blocked.filter(|_| !is_leaving);
+            let state = state(&to_evict, &terminating, refused.as_deref());
+            let until = blocked.as_ref().map_or(deadline, |(_, until)| deadline.min(*until));
+            if Instant::now() >= until {
+                let Some((Obstacle { budgets, message }, _)) = blocked else {
+                    return Ok(Some(format!("--drain-timeout ran out with {state}")));
+                };
+                self.drainer.hopeless.borrow_mut().insert(budgets);
+                return Ok(Some(message));
             }
-            progress.show(format!("{node}: waiting for {state}"));
+            waiting.show(format!("waiting for {state}"), Some(until));
             if to_evict.is_empty() {
                 self.changed(deadline).await?;
             } else if Instant::now() < retry_at {
-                self.changed(retry_at.min(deadline)).await?;
+                self.changed(retry_at.min(until)).await?;
             } else {
                 let before = self.evicted.len();
                 refused = self.evict(&to_evict).await?;
                 let moved = self.evicted.len() > before;
                 pause = if moved { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
                 retry_at = Instant::now() + pause;
+                let stuck = if moved || is_leaving { &[] } else { &to_evict[..] };
+                let mut obstacles = self.drainer.obstacles(stuck).await?;
+                let grace = Instant::now() + timeout.unwrap_or(DEFAULT_BUDGET_GRACE);
+                let until = blocked.map_or(grace, |(_, until)| until);
+                obstacles.truncate(usize::from(obstacles.len() == to_evict.len()));
+                blocked = obstacles.pop().map(|obstacle| (obstacle, until));
             }
         }
     }
@@ -217,7 +229,7 @@ impl Drain<'_> {
     }
 
     async fn survey(&mut self) -> Result<Survey> {
-        let deadline = Instant::now() + self.drainer.timeout.max(Duration::from_secs(60));
+        let deadline = Instant::now() + Duration::from_mins(2);
         loop {
             if let Some(pods) = self.watch.pods() {
                 return Ok(self.drainer.policy.survey(pods, Timestamp::now()));
@@ -231,4 +243,13 @@ impl Drain<'_> {
         let deadline = deadline.min(Instant::now() + LOOK_AGAIN);
         timeout_at(deadline, self.watch.changed()).await.unwrap_or(Ok(()))
     }
+}
+
+fn state(to_evict: &[NodePod], terminating: &[String], refused: Option<&str>) -> String {
+    let (count, doing, pods) = match (to_evict.len(), refused) {
+        (0, _) => (terminating.len(), "to terminate", some_of(terminating, terminating.len())),
+        (count, None) => (count, "to be evicted", some_of(to_evict, count)),
+        (count, Some(why)) => (count, "to be evicted", why.to_owned()),
+    };
+    format!("{} {doing}: {pods}", counted(count, "pod"))
 }
