@@ -1,37 +1,66 @@
-//! The autoscalers that can be seen from inside the cluster.
+//! The removers that can be seen from inside the cluster.
+
+use std::fmt;
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1 as apps;
 use kube::api::ListParams;
-use serde::{Deserialize, Serialize};
+use lastcall_api::list::OddMeta;
+use lastcall_rules::removers::{Container, Program, Remover};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::json;
 
 use super::api::Cluster;
 
-/// Cluster Autoscaler has looked at a node again after its taint since this minor version.
-const LOOKS_AGAIN_SINCE: u32 = 26;
-const DELAY_FLAG: &str = "--node-delete-delay-after-taint";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Product {
-    ClusterAutoscaler,
-    Karpenter,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Autoscaler {
-    pub product: Product,
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seen {
+    pub remover: &'static Remover,
+    /// `None` for one that runs out of sight.
+    pub program: Option<Program>,
     /// Where it was seen.
     pub source: String,
-    pub version: Option<String>,
+}
+
+impl Seen {
     /// Whether it looks at a node again after its taint. `None` if that cannot be told.
-    pub looks_again: Option<bool>,
+    pub fn looks_again(&self) -> Option<bool> {
+        let by_row = self.remover.second_look.is_none().then_some(false);
+        self.program.as_ref().map_or(by_row, Program::looks_again)
+    }
+
+    /// It could look again, and does not.
+    pub fn is_hasty(&self) -> bool {
+        self.remover.second_look.is_some() && self.looks_again() == Some(false)
+    }
+
+    fn version(&self) -> Option<&String> {
+        self.program.as_ref()?.tag.as_ref()
+    }
+}
+
+impl fmt::Display for Seen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let version = self.version().map(|version| format!(" {version}"));
+        write!(f, "{}{} ({})", self.remover.name, version.unwrap_or_default(), self.source)
+    }
+}
+
+impl Serialize for Seen {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        json!({
+            "product": self.remover.name.replace(' ', ""),
+            "source": self.source,
+            "version": self.version(),
+            "looksAgain": self.looks_again(),
+        })
+        .serialize(to)
+    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Deployment {
-    metadata: lastcall_api::list::OddMeta,
+    metadata: OddMeta,
     spec: Spec,
 }
 
@@ -53,97 +82,17 @@ struct PodSpec {
     containers: Vec<Container>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Container {
-    image: String,
-    command: Vec<String>,
-    args: Vec<String>,
-}
-
-impl std::fmt::Display for Autoscaler {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let name = match self.product {
-            Product::ClusterAutoscaler => "Cluster Autoscaler",
-            Product::Karpenter => "Karpenter",
-        };
-        let version = self.version.as_ref().map(|version| format!(" {version}"));
-        write!(f, "{name}{} ({})", version.unwrap_or_default(), self.source)
-    }
-}
-
 /// Those that run as Deployments.
-pub async fn deployed(cluster: &Cluster) -> Result<Vec<Autoscaler>> {
+pub async fn deployed(cluster: &Cluster) -> Result<Vec<Seen>> {
     let mut found = Vec::new();
-    let recognise_in = |Deployment { metadata, spec }| {
-        let source = format!("Deployment {}/{}", metadata.namespace, metadata.name);
-        found.extend(spec.template.spec.containers.iter().find_map(|one| recognise(one, &source)));
+    let recognise = |Deployment { metadata, spec }| {
+        found.extend(Program::among(&spec.template.spec.containers).map(|program| Seen {
+            remover: program.remover,
+            program: Some(program),
+            source: format!("Deployment {}/{}", metadata.namespace, metadata.name),
+        }));
         Ok(())
     };
-    cluster.each::<apps::Deployment, _>(None, ListParams::default(), recognise_in).await?;
+    cluster.each::<apps::Deployment, _>(None, ListParams::default(), recognise).await?;
     Ok(found)
-}
-
-fn recognise(container: &Container, source: &str) -> Option<Autoscaler> {
-    let image = container.image.split('@').next()?;
-    let (path, tag) = image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unzip();
-    let path = path.unwrap_or(image);
-    let (product, looks_again) = if path.rsplit('/').next()?.starts_with("cluster-autoscaler") {
-        let minor =
-            tag.and_then(|tag| tag.trim_start_matches('v').strip_prefix("1.")?.split('.').next());
-        let is_new =
-            minor.and_then(|minor| minor.parse().ok()).map(|minor: u32| minor >= LOOKS_AGAIN_SINCE);
-        (Product::ClusterAutoscaler, if has_no_delay(container) { Some(false) } else { is_new })
-    } else if path.split('/').any(|part| part.starts_with("karpenter")) {
-        // It drains what it finds, but decides only once.
-        (Product::Karpenter, Some(false))
-    } else {
-        return None;
-    };
-    Some(Autoscaler { product, source: source.into(), version: tag.map(String::from), looks_again })
-}
-
-/// With no pause after its taint, its cache has not heard of the last pods.
-fn has_no_delay(container: &Container) -> bool {
-    let line = [&container.command[..], &container.args].concat().join(" ");
-    let value = line.rsplit_once(DELAY_FLAG).and_then(|(_, rest)| rest.get(1..)?.split(' ').next());
-    value.is_some_and(|value| value.trim_end_matches(char::is_alphabetic) == "0")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_autoscaler_is_known_by_its_image_and_flags() {
-        use Product::{ClusterAutoscaler, Karpenter};
-        let stock = "registry.example:5000/autoscaling/cluster-autoscaler";
-        for (image, flags, expected) in [
-            (format!("{stock}:v1.36.1"), "", Some((ClusterAutoscaler, Some(true)))),
-            (
-                format!("{stock}-arm64:v1.26.0@sha256:00"),
-                "--node-delete-delay-after-taint=10s",
-                Some((ClusterAutoscaler, Some(true))),
-            ),
-            (format!("{stock}:v1.25.3"), "", Some((ClusterAutoscaler, Some(false)))),
-            (
-                format!("{stock}:v1.30.0"),
-                "--node-delete-delay-after-taint 0s",
-                Some((ClusterAutoscaler, Some(false))),
-            ),
-            (stock.into(), "", Some((ClusterAutoscaler, None))),
-            (
-                "registry.example/karpenter/controller:1.14.1".into(),
-                "",
-                Some((Karpenter, Some(false))),
-            ),
-            ("registry.example/cluster-proportional-autoscaler:1.8".into(), "", None),
-        ] {
-            let args = flags.split(' ').map(String::from).collect();
-            let found =
-                recognise(&Container { image: image.clone(), args, command: Vec::new() }, "");
-
-            assert_eq!(found.map(|found| (found.product, found.looks_again)), expected, "{image}");
-        }
-    }
 }

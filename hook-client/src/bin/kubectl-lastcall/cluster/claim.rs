@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use lastcall_rules::DRAIN_TAINT;
 use serde::{Deserialize, Serialize};
 
-use super::nodes::Node;
+use super::nodes::{Node, Taints};
 
 pub const CANDIDATE_TAINT: &str = "lastcall.internal/candidate";
 pub const RENEW_EVERY: Duration = Duration::from_secs(5);
@@ -52,16 +52,16 @@ pub enum Standing {
 
 impl Claim {
     pub fn on(node: &Node) -> Option<Self> {
-        serde_json::from_str(node.metadata.annotations.claim.as_ref()?).ok()
+        serde_json::from_str(node.metadata.annotations.removal.as_ref()?).ok()
     }
 
     fn store(&self, node: &mut Node) {
-        node.metadata.annotations.claim = serde_json::to_string(self).ok();
+        node.metadata.annotations.removal = serde_json::to_string(self).ok();
     }
 }
 
 pub fn standing(node: &Node, now: Timestamp) -> Standing {
-    if node.metadata.annotations.claim.is_none() {
+    if node.metadata.annotations.removal.is_none() {
         return Standing::Free;
     }
     let is_fresh = |claim: &Claim| now.duration_since(claim.renewed_at).abs() <= LASTS;
@@ -80,7 +80,7 @@ pub fn standing(node: &Node, now: Timestamp) -> Standing {
 /// Takes off all that any run has put on the node, but for the cordon. `false` if there was none.
 pub fn forget(node: &mut Node) -> bool {
     let before = node.clone();
-    node.metadata.annotations.claim = None;
+    node.metadata.annotations.removal = None;
     node.untaint(DRAIN_TAINT);
     node.untaint(CANDIDATE_TAINT);
     *node != before
@@ -163,7 +163,7 @@ impl Claimant {
             Claim { stage: Stage::Failed, ..claim }.store(node);
             return GivenBack::StillClosed;
         }
-        node.metadata.annotations.claim = None;
+        node.metadata.annotations.removal = None;
         node.untaint(DRAIN_TAINT);
         node.spec.unschedulable &= !claim.cordoned;
         if claim.cordoned { GivenBack::Uncordoned } else { GivenBack::AsFound }
@@ -217,7 +217,7 @@ mod tests {
         let (mut failed, mut odd) = (Node::default(), Node::default());
         run(0).take(&mut failed, at(0)).unwrap();
         run(0).give_back(&mut failed, true);
-        (odd.metadata.annotations.claim, odd.spec.unschedulable) = (Some("{".into()), true);
+        (odd.metadata.annotations.removal, odd.spec.unschedulable) = (Some("{".into()), true);
         let again = Claimant { retries: true, ..run(2) };
         for mut node in [failed, odd] {
             assert_eq!(run(1).take(&mut node, at(99)), Err(Standing::Unfinished));

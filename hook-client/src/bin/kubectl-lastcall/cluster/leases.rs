@@ -1,30 +1,71 @@
-//! What the replicas publish on their Leases.
+//! The one reader of what the replicas publish on their Leases.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
 use lastcall_api::{MEMBER_LABEL, MemberInfo};
 use lastcall_rules::Config;
 
-use super::api::{Cluster, Listing, labelled};
+use super::api::{Cluster, labelled};
+
+pub struct Replica {
+    pub name: String,
+    pub info: MemberInfo,
+}
+
+/// Both lists have the newest last.
+#[derive(Default)]
+pub struct Replicas {
+    pub live: Vec<Replica>,
+    /// They have stopped renewing their Leases, which an uninstall leaves behind.
+    pub dead: Vec<Replica>,
+    pub namespace: Option<String>,
+    /// What is wrong with the Leases that cannot be read.
+    pub oddities: Option<String>,
+}
+
+impl Replicas {
+    /// Without a namespace, it looks in all.
+    pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<Self> {
+        // The time comes first, so that a slow list makes no Lease look dead.
+        let now = cluster.server_time().await?;
+        let leases =
+            cluster.listing::<Lease, Lease>(namespace, labelled(&format!("{MEMBER_LABEL}=true")));
+        let mut leases = leases.await.context("could not read the replicas' Leases")?;
+        leases.items.sort_by_key(ResourceExt::creation_timestamp);
+        let mut replicas = Self { oddities: leases.oddities(), ..Self::default() };
+        for lease in leases.items {
+            let (info, spec) = (MemberInfo::of(&lease), lease.spec.clone().unwrap_or_default());
+            let lasts = i64::from(spec.lease_duration_seconds.unwrap_or_default());
+            let is_live = info.is_some()
+                && spec.renew_time.is_some_and(|at| now.as_second() - at.0.as_second() <= lasts);
+            let name = spec.holder_identity.unwrap_or_else(|| lease.name_any());
+            let replica = Replica { name, info: info.unwrap_or_default() };
+            if is_live { &mut replicas.live } else { &mut replicas.dead }.push(replica);
+            replicas.namespace = lease.namespace();
+        }
+        Ok(replicas)
+    }
+
+    /// What is in force now.
+    pub fn config(&self) -> Config {
+        self.live.last().map_or_else(Config::without_lastcall, |newest| newest.info.config.clone())
+    }
+
+    /// What was published last, even if nobody stands behind it any more.
+    pub fn last_word(&self) -> Option<&MemberInfo> {
+        self.live.last().or(self.dead.last()).map(|replica| &replica.info)
+    }
+
+    pub fn serving(&self) -> impl Iterator<Item = &Replica> {
+        self.live.iter().filter(|replica| !replica.info.leaving)
+    }
+}
 
 impl Cluster {
-    pub async fn member_leases(&self, namespace: Option<&str>) -> Result<Listing<Lease>> {
-        self.listing::<Lease, _>(namespace, labelled(&format!("{MEMBER_LABEL}=true"))).await
+    /// What is in force now, or the chart's defaults if that cannot be read. No verdict rests on it.
+    pub async fn config(&self) -> Config {
+        let replicas = Replicas::read(self, None).await;
+        replicas.map_or_else(|_| Config::of_default_values(), |replicas| replicas.config())
     }
-
-    /// The server's settings, or the defaults if they cannot be read. No verdict rests on them.
-    pub async fn settings(&self) -> Config {
-        settings_of(&self.member_leases(None).await.unwrap_or_default().warn())
-    }
-}
-
-/// The settings of the newest member.
-pub fn settings_of(leases: &[Lease]) -> Config {
-    newest(leases).config
-}
-
-pub fn newest(leases: &[Lease]) -> MemberInfo {
-    let members = leases.iter().filter_map(|lease| Some((lease, MemberInfo::of(lease)?)));
-    let newest = members.max_by_key(|(lease, _)| &lease.metadata.creation_timestamp);
-    newest.map(|(_, info)| info).unwrap_or_default()
 }

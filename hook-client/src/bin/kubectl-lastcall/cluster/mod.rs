@@ -6,6 +6,7 @@ pub mod claim;
 pub mod clearances;
 mod connection;
 pub mod leases;
+pub mod namespaces;
 pub mod nodes;
 mod outage;
 pub mod pods;

@@ -1,16 +1,14 @@
 //! Finding and changing nodes.
 
 use anyhow::{Context, Result, bail};
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use kube::Resource;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::core::Request;
-use lastcall_rules::TaintKeys;
+use lastcall_rules::Taint;
 use lastcall_rules::identity::{Index, Match, near_matches};
-use lastcall_rules::pod::Condition;
+pub use lastcall_rules::node::NodeObject as Node;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::api::{Cluster, code};
@@ -20,85 +18,24 @@ use crate::terminal::output::some_of;
 /// A kubelet's status update, or another run, can come between reading a node and changing it.
 const UPDATE_TRIES: usize = 16;
 
-/// The few fields of a Node that the command line uses. No stored value makes them unreadable.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct Node {
-    pub metadata: NodeMeta,
-    pub spec: NodeSpec,
-    status: NodeStatus,
+/// All of a node's taints, and not only the closing ones.
+pub trait Taints {
+    fn taint(&self, key: &str) -> Option<&Taint>;
+    fn set_taint(&mut self, key: &str, value: &str, effect: &str);
+    fn untaint(&mut self, key: &str);
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct NodeMeta {
-    pub name: String,
-    pub uid: String,
-    pub resource_version: String,
-    pub creation_timestamp: Timestamp,
-    pub deletion_timestamp: Option<String>,
-    pub annotations: Annotations,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Annotations {
-    #[serde(rename = "lastcall.internal/removal")]
-    pub claim: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct NodeSpec {
-    #[serde(rename = "providerID")]
-    pub provider_id: String,
-    pub unschedulable: bool,
-    taints: Vec<Taint>,
-}
-
-/// Whole, since a patch replaces every taint of the node.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Taint {
-    pub key: String,
-    pub value: String,
-    effect: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    time_added: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-struct NodeStatus {
-    conditions: Vec<Condition>,
-}
-
-impl Node {
-    pub fn closing_taint(&self, keys: &TaintKeys) -> Option<&Taint> {
-        self.spec.taints.iter().find(|Taint { key, effect, .. }| {
-            let (key, effect) = (key.clone(), effect.clone());
-            keys.kind_of(&lastcall_rules::Taint { key, effect, ..Default::default() }).is_some()
-        })
-    }
-
-    /// Whether it is Ready, and nothing says that it is going.
-    pub fn is_in_service(&self, keys: &TaintKeys) -> bool {
-        self.status.conditions.iter().any(|c| c.kind == "Ready" && c.status == "True")
-            && !self.spec.unschedulable
-            && self.metadata.deletion_timestamp.is_none()
-            && self.closing_taint(keys).is_none()
-    }
-
-    pub fn taint(&self, key: &str) -> Option<&Taint> {
+impl Taints for Node {
+    fn taint(&self, key: &str) -> Option<&Taint> {
         self.spec.taints.iter().find(|taint| taint.key == key)
     }
 
-    pub fn set_taint(&mut self, key: &str, value: &str, effect: &str) {
+    fn set_taint(&mut self, key: &str, value: &str, effect: &str) {
         self.untaint(key);
-        let (key, value, effect) = (key.into(), value.into(), effect.into());
-        self.spec.taints.push(Taint { key, value, effect, time_added: None });
+        self.spec.taints.push(Taint { effect: effect.into(), ..Taint::no_schedule(key, value) });
     }
 
-    pub fn untaint(&mut self, key: &str) {
+    fn untaint(&mut self, key: &str) {
         self.spec.taints.retain(|taint| taint.key != key);
     }
 }
@@ -171,7 +108,8 @@ pub async fn update<T>(
         }
         let Node { metadata, spec, .. } = edited;
         let patch = json!({
-            "metadata": {"resourceVersion": metadata.resource_version, "annotations": metadata.annotations},
+            "metadata": {"resourceVersion": metadata.resource_version,
+                "annotations": {"lastcall.internal/removal": metadata.annotations.removal}},
             "spec": {"unschedulable": spec.unschedulable, "taints": spec.taints},
         });
         let request = Request::new(core::Node::url_path(&(), None));

@@ -90,11 +90,11 @@ async fn look_up(cluster: &Cluster, target: &Target, args: &args::Clear) -> Resu
     let mut wait_for = None;
     let is_meant = |node: &nodes::Node| uid.as_ref() == Some(&node.metadata.uid);
     if let Some(node) = node.filter(is_meant).filter(|_| args.terms.wait.is_some()) {
-        let settings = cluster.settings().await;
-        if node.spec.unschedulable || node.closing_taint(&settings.taints).is_some() {
-            wait_for = Some(settings.workload);
-        } else {
+        let settings = cluster.config().await;
+        if node.facts(&settings).looks_open() {
             note(format!("{name}: not waiting, as it is neither cordoned nor tainted"));
+        } else {
+            wait_for = Some(settings.workload);
         }
     }
     Ok(Found::Node { name, uid, wait_for })

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
-use lastcall_api::MemberInfo;
+use anyhow::Result;
 use serde_json::json;
 
 use crate::args::{Connection, Format};
 use crate::cluster::Cluster;
+use crate::cluster::leases::Replicas;
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, say};
 
@@ -35,9 +35,7 @@ pub async fn run(connection: Option<&Connection>, format: Format) -> Result<Exit
 
 async fn of_replicas(connection: &Connection) -> Result<Vec<String>> {
     let cluster = Cluster::connect(connection).await?;
-    let leases =
-        cluster.member_leases(None).await.context("could not read the replicas' Leases")?;
-    let versions: BTreeSet<_> =
-        leases.warn().iter().filter_map(MemberInfo::of).map(|info| info.version).collect();
+    let replicas = Replicas::read(&cluster, None).await?;
+    let versions: BTreeSet<_> = replicas.live.into_iter().map(|it| it.info.version).collect();
     Ok(versions.into_iter().collect())
 }

@@ -7,10 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
 use lastcall_client::NodeClearance;
-use lastcall_rules::TaintKeys;
+use lastcall_rules::Config;
 
 use super::finding::{Check, Finding};
-use super::members::Members;
+use crate::cluster::leases::Replicas;
 use crate::cluster::nodes::Node;
 use crate::history::{Entry, Kind};
 use crate::terminal::output::{counted, some_of};
@@ -19,15 +19,15 @@ use crate::terminal::output::{counted, some_of};
 const RECENTLY: SignedDuration = SignedDuration::from_mins(2);
 const MAX_LISTED: usize = 20;
 
-fn stuck_nodes(members: &Members) -> BTreeSet<&String> {
+fn stuck_nodes(members: &Replicas) -> BTreeSet<&String> {
     members.live.iter().flat_map(|member| &member.info.stuck_nodes).collect()
 }
 
 pub fn closed_nodes(
     nodes: &Result<Vec<Node>>,
     clearances: &[NodeClearance],
-    members: &Members,
-    keys: &TaintKeys,
+    members: &Replicas,
+    config: &Config,
 ) -> Finding {
     let check = Check("closed-nodes");
     let nodes = match nodes {
@@ -37,7 +37,7 @@ pub fn closed_nodes(
     let stuck = stuck_nodes(members);
     let mut causes = BTreeMap::<&str, Vec<String>>::new();
     for node in nodes.iter().filter(|node| !stuck.contains(&node.metadata.name)) {
-        if let Some(taint) = node.closing_taint(keys) {
+        if let Some(taint) = node.facts(config).taints.first() {
             causes.entry(&node.metadata.name).or_default().push(format!("taint {}", taint.key));
         }
     }
@@ -49,7 +49,7 @@ pub fn closed_nodes(
     check.ok(listed(causes.iter().map(|(node, causes)| format!("{node} ({})", causes.join(", ")))))
 }
 
-pub fn stuck_taints(members: &Members) -> Finding {
+pub fn stuck_taints(members: &Replicas) -> Finding {
     let check = Check("stuck-taints");
     let stuck = stuck_nodes(members);
     if members.live.is_empty() {
@@ -92,7 +92,7 @@ pub fn denied_pods(events: &Result<Vec<Event>>, now: Timestamp) -> Finding {
     )
 }
 
-pub fn unplaced_pods(members: &Members) -> Finding {
+pub fn unplaced_pods(members: &Replicas) -> Finding {
     let check = Check("unplaced-pods");
     let pods = members.live.iter().flat_map(|member| &member.info.unplaced_pods);
     let pods: BTreeMap<_, _> = pods.map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
@@ -108,7 +108,7 @@ pub fn unplaced_pods(members: &Members) -> Finding {
     )
 }
 
-pub fn held_jobs(members: &Members) -> Finding {
+pub fn held_jobs(members: &Replicas) -> Finding {
     let jobs: BTreeSet<_> = members.live.iter().flat_map(|member| &member.info.held_jobs).collect();
     let jobs =
         jobs.iter().map(|job| format!("{} waits for {} until {:.0}", job.node, job.pod, job.until));

@@ -7,7 +7,7 @@ use lastcall_rules::config::Gates;
 
 use super::finding::{Check, Finding};
 use super::installation::{Installation, REINSTALL, covers};
-use crate::cluster::autoscalers::{Autoscaler, Product};
+use crate::cluster::autoscalers::Seen;
 use crate::cluster::{Cluster, code};
 
 pub async fn check(cluster: &Cluster, installation: &Installation, gates: &Gates) -> Vec<Finding> {
@@ -73,16 +73,13 @@ async fn steering(
     check.ok("on, for nodes and new pods")
 }
 
-pub fn autoscalers(found: &Result<Vec<Autoscaler>>, gates: &Gates) -> Finding {
+pub fn autoscalers(found: &Result<Vec<Seen>>, gates: &Gates) -> Finding {
     let check = Check("autoscalers");
     let found = match found {
         Ok(found) => found,
         Err(error) => return check.unreadable(error),
     };
-    let is_hasty = |one: &&Autoscaler| {
-        one.product == Product::ClusterAutoscaler && one.looks_again == Some(false)
-    };
-    match found.iter().find(is_hasty) {
+    match found.iter().find(|one| one.is_hasty()) {
         Some(hasty) if gates.autoscaler_looks_again => check.warning(
             format!(
                 "{hasty} does not look at a node again after its taint, and lastcall counts on that"

@@ -9,7 +9,6 @@ use k8s_openapi::api::admissionregistration::v1::{
 };
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
@@ -17,7 +16,7 @@ use lastcall_client::NodeClearance;
 use serde_json::json;
 
 use super::finding::{Check, Finding};
-use crate::cluster::leases::newest;
+use crate::cluster::leases::Replicas;
 use crate::cluster::{Cluster, Listing, labelled};
 use crate::terminal::output::{counted, some_of};
 
@@ -28,10 +27,9 @@ pub const REINSTALL: &str = "run `helm upgrade --install` with your values, whic
 /// right is needed only in its own namespace.
 type Right = (&'static str, &'static str, &'static str, &'static [&'static str], bool);
 
-const SINCE_0_2: Right = ("", "pods", "", &["watch"], false);
 const RIGHTS: [Right; 6] = [
     ("", "nodes", "", &["get", "list", "watch"], false),
-    ("", "pods", "", &["get", "list"], false),
+    ("", "pods", "", &["get", "list", "watch"], false),
     ("", "events", "", &["create"], false),
     ("lastcall.internal", "nodeclearances", "", &["create", "list", "watch"], false),
     ("lastcall.internal", "nodeclearances", "status", &["patch"], false),
@@ -44,7 +42,7 @@ pub struct Installation {
     pub namespace: Option<String>,
     pub configuration: Result<Option<ValidatingWebhookConfiguration>>,
     pub deployment: Result<Option<Deployment>>,
-    pub leases: Result<Listing<Lease>>,
+    pub leases: Result<Replicas>,
 }
 
 impl Installation {
@@ -68,18 +66,14 @@ impl Installation {
         let deployment = deployments.await.map(|all| all.into_iter().find(is_the_server));
         namespace = namespace.or_else(|| deployment.as_ref().ok()?.as_ref()?.namespace());
 
-        let leases = cluster.member_leases(namespace.as_deref()).await;
-        namespace = namespace.or_else(|| leases.as_ref().ok()?.items.first()?.namespace());
+        let leases = Replicas::read(cluster, namespace.as_deref()).await;
+        namespace = namespace.or_else(|| leases.as_ref().ok()?.namespace.clone());
         Ok(Self { now, namespace, configuration, deployment, leases })
     }
 
     pub fn is_absent(&self) -> bool {
         matches!((&self.configuration, &self.deployment), (Ok(None), Ok(None)))
-            && self.leases.as_ref().is_ok_and(|leases| leases.items.is_empty())
-    }
-
-    pub fn readable_leases(&self) -> &[Lease] {
-        self.leases.as_ref().map_or(&[], |leases| &leases.items)
+            && self.leases.as_ref().is_ok_and(|leases| leases.last_word().is_none())
     }
 
     pub fn webhooks(&self) -> impl Iterator<Item = &ValidatingWebhook> {
@@ -165,9 +159,7 @@ impl Installation {
             return check.skipped("the Deployment, which names the ServiceAccount, was not read");
         };
         let api = &Api::<SubjectAccessReview>::all(cluster.kube.clone());
-        let is_first_release = newest(self.readable_leases()).version.starts_with("0.1.");
-        let rights = RIGHTS.iter().chain((!is_first_release).then_some(&SINCE_0_2));
-        let reviews = rights.flat_map(|&(group, resource, subresource, verbs, local)| {
+        let reviews = RIGHTS.iter().flat_map(|&(group, resource, subresource, verbs, local)| {
             verbs.iter().map(move |verb| async move {
                 let review = serde_json::from_value(json!({"spec": {
                     "user": format!("system:serviceaccount:{namespace}:{account}"),

@@ -1,51 +1,18 @@
 //! What the members say about themselves on their Leases.
 
-use k8s_openapi::api::coordination::v1::Lease;
-use kube::ResourceExt;
-use lastcall_api::MemberInfo;
-
 use super::finding::{Check, Finding};
 use super::installation::Installation;
+use crate::cluster::leases::{Replica, Replicas};
 use crate::terminal::output::{counted, some_of};
 
 pub const CHECK: Check = Check("members");
 
-pub struct Member {
-    pub name: String,
-    pub info: MemberInfo,
-}
+pub struct Members<'a>(pub &'a Replicas);
 
-/// The members that are renewing their Leases, and the names of those that are not.
-#[derive(Default)]
-pub struct Members {
-    pub live: Vec<Member>,
-    silent: Vec<String>,
-}
-
-impl Members {
-    pub fn of(leases: &[Lease], now: jiff::Timestamp) -> Self {
-        let mut members = Self::default();
-        for lease in leases {
-            let spec = lease.spec.clone().unwrap_or_default();
-            let name = spec.holder_identity.unwrap_or_else(|| lease.name_any());
-            let lasts = i64::from(spec.lease_duration_seconds.unwrap_or_default());
-            let renewed =
-                spec.renew_time.is_some_and(|at| now.as_second() - at.0.as_second() <= lasts);
-            match MemberInfo::of(lease).filter(|_| renewed) {
-                Some(info) => members.live.push(Member { name, info }),
-                None => members.silent.push(name),
-            }
-        }
-        members
-    }
-
-    pub fn serving(&self) -> impl Iterator<Item = &Member> {
-        self.live.iter().filter(|member| !member.info.leaving)
-    }
-
+impl Members<'_> {
     pub fn check(&self, installation: &Installation) -> Vec<Finding> {
         let odd = match &installation.leases {
-            Ok(leases) => leases.oddities(),
+            Ok(leases) => leases.oddities.clone(),
             Err(error) => return vec![CHECK.unreadable(error)],
         };
         let delete = installation.kubectl("delete lease NAME");
@@ -55,7 +22,7 @@ impl Members {
 
     fn check_readable(&self, installation: &Installation) -> Vec<Finding> {
         let logs = installation.logs();
-        let serving: Vec<_> = self.serving().collect();
+        let serving: Vec<_> = self.0.serving().collect();
         let Some(first) = serving.first() else {
             let pods = installation.kubectl("get pods");
             return vec![CHECK.failed(
@@ -65,7 +32,11 @@ impl Members {
         };
 
         let mut findings = vec![self.check_warmth(&serving)];
-        if self.live.iter().any(|member| member.info.config.workload != first.info.config.workload)
+        if self
+            .0
+            .live
+            .iter()
+            .any(|member| member.info.config.workload != first.info.config.workload)
         {
             findings.push(CHECK.failed(
                 "replicas disagree on which pods are workload, so verdicts are Unknown",
@@ -78,9 +49,12 @@ impl Members {
                 format!("see {}", installation.kubectl("get pods")),
             ));
         }
-        if !self.silent.is_empty() {
+        if !self.0.dead.is_empty() {
             findings.push(CHECK.warning(
-                format!("{} stopped renewing", some_of(&self.silent, self.silent.len())),
+                format!(
+                    "{} stopped renewing",
+                    some_of(self.0.dead.iter().map(|it| &it.name), self.0.dead.len())
+                ),
                 "nothing is Safe until its peers delete its Lease, which they do by themselves",
             ));
         }
@@ -93,9 +67,10 @@ impl Members {
         findings
     }
 
-    fn check_warmth(&self, serving: &[&Member]) -> Finding {
+    fn check_warmth(&self, serving: &[&Replica]) -> Finding {
         let warm = serving.iter().filter(|member| member.info.warm).count();
-        let failing = self.live.iter().find_map(|m| Some((&m.name, m.info.canary_error.as_ref()?)));
+        let failing =
+            self.0.live.iter().find_map(|m| Some((&m.name, m.info.canary_error.as_ref()?)));
         let running = counted(serving.len(), "replica");
         if let Some((name, error)) = failing {
             return CHECK.failed(

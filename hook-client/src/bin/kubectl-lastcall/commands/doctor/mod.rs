@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::api::ListParams;
-use lastcall_rules::Config;
 use lastcall_rules::text::is_object_name;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -21,7 +20,7 @@ use self::finding::{Check, Finding, Status};
 use self::installation::Installation;
 use self::members::Members;
 use crate::args::{Doctor, Format};
-use crate::cluster::leases::{newest, settings_of};
+use crate::cluster::leases::Replicas;
 use crate::cluster::{Cluster, Listing, explain};
 use crate::cluster::{autoscalers, nodes};
 use crate::history;
@@ -34,15 +33,14 @@ const CHECK_AGAIN: Duration = Duration::from_secs(1);
 /// The checks that can fail. They are cheap enough to repeat.
 struct Examination {
     installation: Installation,
-    members: Members,
     findings: Vec<Finding>,
 }
 
 pub async fn run(cluster: &Cluster, args: Doctor, format: Format) -> Result<Exit> {
-    let Examination { installation, members, mut findings } = until_well(cluster, &args).await?;
+    let Examination { installation, mut findings } = until_well(cluster, &args).await?;
 
     if !installation.is_absent() {
-        findings.extend(Box::pin(survey(cluster, &installation, &members)).await);
+        findings.extend(Box::pin(survey(cluster, &installation)).await);
     }
 
     let (healthy, summary) = conclude(&findings);
@@ -83,40 +81,38 @@ async fn until_well(cluster: &Cluster, args: &Doctor) -> Result<Examination> {
 
 async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examination> {
     let installation = Installation::find(cluster, namespace).await?;
-    let leases = installation.readable_leases();
-    let members = Members::of(leases, installation.now);
+    let nobody = Replicas::default();
+    let members = installation.leases.as_ref().unwrap_or(&nobody);
     if installation.is_absent() {
         let place = namespace.map_or("this cluster".into(), |name| format!("namespace {name}"));
         let findings = vec![Check("deployment").failed(
             format!("lastcall is not installed in {place}"),
             "check --namespace and --context, or install its chart with `helm install`",
         )];
-        return Ok(Examination { installation, members, findings });
+        return Ok(Examination { installation, findings });
     }
-    let canary_namespace = Some(newest(leases).canary_namespace).filter(|n| is_object_name(n));
+    let canary_namespace =
+        members.last_word().map(|info| &*info.canary_namespace).filter(|n| is_object_name(n));
     let (clearances, rbac, path) = tokio::join!(
         history::clearances(cluster),
         installation.check_rbac(cluster),
-        path::check(
-            cluster,
-            &installation,
-            &members,
-            canary_namespace.as_deref().unwrap_or("default")
-        ),
+        path::check(cluster, &installation, members, canary_namespace.unwrap_or("default")),
     );
     let mut findings =
         vec![installation::check_crd(&clearances), installation.check_deployment(), rbac];
     findings.extend(installation::check_odd_clearances(&clearances));
-    findings.extend(members.check(&installation));
+    findings.extend(Members(members).check(&installation));
     findings.extend(path);
     if members.serving().next().is_some() {
-        findings.extend(gates::check(cluster, &installation, &settings_of(leases).gates).await);
+        findings.extend(gates::check(cluster, &installation, &members.config().gates).await);
     }
-    Ok(Examination { installation, members, findings })
+    Ok(Examination { installation, findings })
 }
 
 /// The checks that only inform. They read much more, so they run once.
-async fn survey(cluster: &Cluster, installation: &Installation, members: &Members) -> Vec<Finding> {
+async fn survey(cluster: &Cluster, installation: &Installation) -> Vec<Finding> {
+    let nobody = Replicas::default();
+    let members = installation.leases.as_ref().unwrap_or(&nobody);
     let mut findings = Vec::new();
     if strict::is_strict(installation) {
         findings.push(strict::check(cluster, installation).await);
@@ -129,13 +125,13 @@ async fn survey(cluster: &Cluster, installation: &Installation, members: &Member
         gates::record(cluster, installation.now),
         installation.check_spread(cluster),
     );
-    let Config { taints: keys, gates, .. } = settings_of(installation.readable_leases());
+    let config = members.config();
     let events = events.map(Listing::warn);
     findings.extend(spread);
     findings.extend([
         record,
-        gates::autoscalers(&autoscalers, &gates),
-        activity::closed_nodes(&nodes, &clearances.unwrap_or_default().items, members, &keys),
+        gates::autoscalers(&autoscalers, &config.gates),
+        activity::closed_nodes(&nodes, &clearances.unwrap_or_default().items, members, &config),
         activity::stuck_taints(members),
         activity::denied_pods(&events, installation.now),
         activity::unplaced_pods(members),

@@ -16,8 +16,8 @@ use serde::de::IgnoredAny;
 
 use super::finding::{Check, Finding, Status};
 use super::installation::{Installation, REINSTALL, covers};
-use super::members::Members;
 use super::strict;
+use crate::cluster::leases::Replicas;
 use crate::cluster::{Cluster, code, explain};
 
 pub const CANARY: Check = Check("canary");
@@ -25,7 +25,7 @@ pub const CANARY: Check = Check("canary");
 pub async fn check(
     cluster: &Cluster,
     installation: &Installation,
-    members: &Members,
+    members: &Replicas,
     canary_namespace: &str,
 ) -> Vec<Finding> {
     let mut findings = vec![configuration(installation)];
@@ -74,7 +74,7 @@ fn configuration(installation: &Installation) -> Finding {
     check.ok(format!("{name}: placements fail {fails}, and the taint gate is {gate}"))
 }
 
-fn trust(installation: &Installation, members: &Members, host: &str) -> Finding {
+fn trust(installation: &Installation, members: &Replicas, host: &str) -> Finding {
     let check = Check("ca-bundle");
     let fix = format!(
         "caBundle must hold the ca.crt of lastcall's Secret. lastcall writes it (see {}), \

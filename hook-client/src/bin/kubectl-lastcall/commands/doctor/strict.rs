@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 
 use super::finding::{Check, Finding};
 use super::installation::Installation;
+use crate::cluster::namespaces::Namespaces;
 use crate::cluster::{Cluster, labelled};
 
 /// The labels and values by which network and DNS add-ons are usually known.
@@ -64,12 +65,9 @@ async fn exposed(cluster: &Cluster, installation: &Installation) -> Result<Vec<S
         let pods = cluster.list::<Pod, lastcall_rules::Pod>(None, selector).await?;
         namespaces.extend(pods.into_iter().map(|pod| pod.metadata.namespace));
     }
-    let mut exposed = Vec::new();
+    let (known, mut exposed) = (Namespaces::read(cluster).await, Vec::new());
     for name in namespaces {
-        // Without the right to read it, the namespace is judged by the one label that is certain.
-        let namespace = cluster.get::<Namespace, Namespace>(None, &name).await.ok().flatten();
-        let mut labels = namespace.map(|namespace| namespace.labels().clone()).unwrap_or_default();
-        labels.insert("kubernetes.io/metadata.name".into(), name.clone());
+        let labels = known.labels(&name);
         let selects = |webhook: &ValidatingWebhook| {
             let selector =
                 Selector::try_from(webhook.namespace_selector.clone().unwrap_or_default());

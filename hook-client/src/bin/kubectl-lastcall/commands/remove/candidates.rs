@@ -62,7 +62,9 @@ pub async fn selected(
     };
     let matching = nodes.len();
     let cutoff = created_before.or_else(|| marks::unfinished_since(&nodes, selector));
-    nodes.retain(|node| cutoff.is_none_or(|cutoff| node.metadata.creation_timestamp <= cutoff));
+    nodes.retain(|node| {
+        cutoff.is_none_or(|cutoff| node.metadata.creation_timestamp <= Some(cutoff))
+    });
     if let Some(cutoff) = cutoff.filter(|_| nodes.len() < matching) {
         let newer = counted(matching - nodes.len(), "node");
         let when = if created_before.is_some() {

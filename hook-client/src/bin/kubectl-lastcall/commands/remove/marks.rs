@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use crate::cluster::Cluster;
 use crate::cluster::claim::{CANDIDATE_TAINT, Claim, Stage};
-use crate::cluster::nodes::{self, Node};
+use crate::cluster::nodes::{self, Node, Taints};
 
 const WRITES_AT_ONCE: usize = 8;
 

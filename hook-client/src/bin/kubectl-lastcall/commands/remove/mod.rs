@@ -40,9 +40,9 @@ use self::turn::Turn;
 use crate::args::{self, Connection, Format};
 use crate::cluster::claim::{self, Claimant, Standing, standing};
 use crate::cluster::clearances::MAX_REQUESTER_BYTES;
-use crate::cluster::leases::settings_of;
+use crate::cluster::leases::Replicas;
 use crate::cluster::nodes;
-use crate::cluster::{Cluster, Listing, explain};
+use crate::cluster::{Cluster, explain};
 use crate::terminal::exit::Exit;
 use crate::terminal::interrupt::Interrupt;
 use crate::terminal::output::note;
@@ -91,8 +91,8 @@ pub async fn run(connection: &Connection, args: &args::Remove, format: Format) -
     let remover = Remover { args, connection, holder, drainer, command, interrupt };
     let pace = async {
         if let Some((selector, min_ready)) = args.selector.as_deref().zip(args.min_ready) {
-            let (keys, candidates) = (&settings.taints, &candidates[..]);
-            Pacer { cluster, selector, min_ready, keys, candidates }.keep(plan).await;
+            let (config, candidates) = (&settings, &candidates[..]);
+            Pacer { cluster, selector, min_ready, config, candidates }.keep(plan).await;
         }
         pending::<()>().await;
     };
@@ -123,11 +123,11 @@ fn plan_for(args: &args::Remove, candidates: usize) -> Result<Plan> {
 
 /// The server's settings. Without a server, a drain would move pods and remove nothing.
 async fn settings(cluster: &Cluster, args: &args::Remove) -> Result<Config> {
-    let leases = cluster.member_leases(None).await.map(Listing::warn);
-    if args.drain.drain && !args.dry_run && leases.as_ref().is_ok_and(Vec::is_empty) {
+    let leases = Replicas::read(cluster, None).await;
+    if args.drain.drain && !args.dry_run && leases.as_ref().is_ok_and(|it| it.live.is_empty()) {
         bail!("lastcall is not running, so nothing was drained; see `kubectl lastcall doctor`");
     }
-    Ok(settings_of(&leases.unwrap_or_default()))
+    Ok(leases.map_or_else(|_| Config::of_default_values(), |it| it.config()))
 }
 
 /// Does the work with the candidates marked, if it drains. `false` means that marks are left.

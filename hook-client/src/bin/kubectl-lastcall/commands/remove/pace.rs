@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_rules::TaintKeys;
+use lastcall_rules::Config;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -22,7 +22,7 @@ pub struct Pacer<'a> {
     pub cluster: &'a Cluster,
     pub selector: &'a str,
     pub min_ready: usize,
-    pub keys: &'a TaintKeys,
+    pub config: &'a Config,
     pub candidates: &'a [Candidate],
 }
 
@@ -72,7 +72,7 @@ impl Pacer<'_> {
         let mut by_uid: HashMap<_, _> = pool.iter().map(|n| (&n.metadata.uid, n)).collect();
         let presence = |candidate: &Candidate| {
             match candidate.node().and_then(|node| by_uid.remove(&node.metadata.uid)) {
-                Some(node) if node.is_in_service(self.keys) => Presence::Open,
+                Some(node) if node.facts(self.config).is_in_service() => Presence::Open,
                 // Whether a node is removed does not depend on the time.
                 Some(node) if standing(node, Timestamp::UNIX_EPOCH) != Standing::Removed => {
                     Presence::OutOfService
@@ -81,7 +81,8 @@ impl Pacer<'_> {
             }
         };
         let candidates = self.candidates.iter().map(presence).collect();
-        let others_open = by_uid.values().filter(|node| node.is_in_service(self.keys)).count();
+        let others_open =
+            by_uid.values().filter(|node| node.facts(self.config).is_in_service()).count();
         Census { candidates, others_open }
     }
 }

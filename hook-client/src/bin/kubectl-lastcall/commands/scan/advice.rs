@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::risks::{AtRisk, Risk};
-use crate::cluster::autoscalers::{Autoscaler, Product};
+use crate::cluster::autoscalers::Seen;
 
 #[derive(Debug, Serialize)]
 pub struct Value {
@@ -11,15 +11,12 @@ pub struct Value {
     pub why: &'static str,
 }
 
-pub fn values(autoscalers: &[Autoscaler], at_risk: &[AtRisk]) -> Vec<Value> {
-    let is_hasty = |one: &Autoscaler| {
-        one.product == Product::ClusterAutoscaler && one.looks_again == Some(false)
-    };
+pub fn values(autoscalers: &[Seen], at_risk: &[AtRisk]) -> Vec<Value> {
     let has = |risk| at_risk.iter().any(|owner| owner.risks.contains(&risk));
     let values = [
         (true, "mode=audit", "begin by recording what would be stopped"),
         (
-            autoscalers.iter().any(is_hasty),
+            autoscalers.iter().any(Seen::is_hasty),
             "taintGate.autoscalerLooksAgain=false",
             "your Cluster Autoscaler does not look again",
         ),

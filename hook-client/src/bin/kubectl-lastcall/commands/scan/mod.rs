@@ -17,14 +17,13 @@ use self::report::Report;
 use self::risks::{Risks, ScannedPod};
 use crate::args::{Format, Scan};
 use crate::cluster::Cluster;
-use crate::cluster::leases::settings_of;
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, counted};
 use crate::terminal::progress::Progress;
 
 pub async fn run(cluster: &Cluster, args: &Scan, format: Format) -> Result<Exit> {
     cluster.server_time().await?;
-    let settings = settings_of(&cluster.member_leases(None).await.unwrap_or_default().items);
+    let settings = cluster.config().await;
     let namespace = args.namespace.as_deref();
     let mut report = Report::default();
     let (autoscalers, webhooks, risks) = tokio::join!(

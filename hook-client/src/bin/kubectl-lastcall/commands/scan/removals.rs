@@ -7,7 +7,7 @@ use lastcall_rules::Config;
 use lastcall_rules::{Pod, TaintKind};
 use serde::Serialize;
 
-use crate::cluster::nodes::Node;
+use crate::cluster::nodes::{Node, Taints};
 
 /// A pod that came this shortly before the taint may have been missed by the autoscaler.
 const RECENT: SignedDuration = SignedDuration::from_secs(60);
@@ -93,8 +93,9 @@ impl<'a> Observer<'a> {
             *machine = Machine::default();
         }
         let involuntary = keys.involuntary.iter().find_map(|key| node.taint(key));
-        let kind =
-            involuntary.or(node.closing_taint(keys)).and_then(|taint| keys.kind_of_key(&taint.key));
+        let kind = involuntary
+            .or(node.facts(self.settings).taints.first())
+            .and_then(|taint| keys.kind_of_key(&taint.key));
         machine.taint = kind.map(|kind| (kind, machine.taint.map_or(now, |(_, since)| since)));
         (machine.cordoned, machine.listed) = (node.spec.unschedulable, true);
         machine.removed = is_deleted.then_some(now);

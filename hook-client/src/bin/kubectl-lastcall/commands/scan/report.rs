@@ -7,14 +7,14 @@ use super::advice;
 use super::removals::Removals;
 use super::risks::AtRisk;
 use super::surroundings::Delayer;
-use crate::cluster::autoscalers::Autoscaler;
+use crate::cluster::autoscalers::Seen;
 use crate::cluster::explain;
 
 /// A part that could not be read is `None`, and has a note.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
-    pub autoscalers: Option<Vec<Autoscaler>>,
+    pub autoscalers: Option<Vec<Seen>>,
     pub pods: Option<usize>,
     pub at_risk: Option<Vec<AtRisk>>,
     pub webhooks: Option<Vec<Delayer>>,

@@ -5,16 +5,17 @@ use k8s_openapi::api::admissionregistration::v1 as admission;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::ListParams;
 use lastcall_api::list::OddMeta;
+use lastcall_rules::removers::{CLUSTER_AUTOSCALER, KARPENTER};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
-use crate::cluster::autoscalers::{self, Autoscaler, Product};
+use crate::cluster::autoscalers::{self, Seen};
 
 const STATUS_MAP: &str = "cluster-autoscaler-status";
 
 /// Also those that a cloud runs out of sight, by what they leave in the cluster.
-pub async fn autoscalers(cluster: &Cluster) -> Result<Vec<Autoscaler>> {
+pub async fn autoscalers(cluster: &Cluster) -> Result<Vec<Seen>> {
     let (deployed, status, groups) = tokio::join!(
         autoscalers::deployed(cluster),
         cluster.get::<ConfigMap, IgnoredAny>(Some("kube-system"), STATUS_MAP),
@@ -22,17 +23,12 @@ pub async fn autoscalers(cluster: &Cluster) -> Result<Vec<Autoscaler>> {
     );
     let mut found = deployed?;
     let has_karpenter = groups.is_ok_and(|all| all.groups.iter().any(|g| g.name == "karpenter.sh"));
-    for (product, is_seen, source, looks_again) in [
-        (
-            Product::ClusterAutoscaler,
-            matches!(status, Ok(Some(_))),
-            "its ConfigMap in kube-system",
-            None,
-        ),
-        (Product::Karpenter, has_karpenter, "its resources", Some(false)),
+    for (remover, is_seen, source) in [
+        (&CLUSTER_AUTOSCALER, matches!(status, Ok(Some(_))), "its ConfigMap in kube-system"),
+        (&KARPENTER, has_karpenter, "its resources"),
     ] {
-        if is_seen && found.iter().all(|known| known.product != product) {
-            found.push(Autoscaler { product, source: source.into(), version: None, looks_again });
+        if is_seen && found.iter().all(|known| known.remover != remover) {
+            found.push(Seen { remover, program: None, source: source.into() });
         }
     }
     Ok(found)

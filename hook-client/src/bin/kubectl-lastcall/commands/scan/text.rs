@@ -3,7 +3,7 @@
 use super::removals::{Casualty, Remedy, Removals};
 use super::report::Report;
 use super::risks::AtRisk;
-use crate::cluster::autoscalers::{Autoscaler, Product};
+use crate::cluster::autoscalers::Seen;
 use crate::terminal::output::{self, counted, note, say};
 
 const OWNERS_SHOWN: usize = 20;
@@ -44,9 +44,9 @@ pub fn print_findings(report: &Report) {
     }
 }
 
-fn habit(autoscaler: &Autoscaler) -> &'static str {
-    match (autoscaler.product, autoscaler.looks_again) {
-        (Product::Karpenter, _) => {
+fn habit(autoscaler: &Seen) -> &'static str {
+    match (&autoscaler.remover.second_look, autoscaler.looks_again()) {
+        (None, _) => {
             "does not look again. It drains what it finds, except pods that tolerate its taint"
         }
         (_, Some(true)) => "looks again after its taint, so it misses only pods that land later",

@@ -24,6 +24,7 @@ pub struct Context {
     pub history: History,
     pub members: Vec<MemberInfo>,
     pub settings: lastcall_rules::Config,
+    pub namespaces: crate::cluster::namespaces::Namespaces,
     pub now: Timestamp,
 }
 

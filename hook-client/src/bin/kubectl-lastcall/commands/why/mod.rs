@@ -6,11 +6,11 @@ mod node;
 mod pod;
 
 use anyhow::Result;
-use lastcall_api::MemberInfo;
 
 use self::explanation::{Context, Explanation};
 use crate::args::{Audit, Format, Subject, Why};
 use crate::cluster::Cluster;
+use crate::cluster::leases::Replicas;
 use crate::history::{self, History};
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, note, say};
@@ -21,13 +21,13 @@ pub async fn run(cluster: &Cluster, subject: Subject, args: &Why, format: Format
     let (now, mut explanation) = (cluster.server_time().await?, Explanation::default());
     let everything = Audit::default();
     let (history, leases) =
-        tokio::join!(History::read(cluster, &everything), cluster.member_leases(None));
-    let leases = explanation.noting(leases).unwrap_or_default().warn();
+        tokio::join!(History::read(cluster, &everything), Replicas::read(cluster, None));
+    let leases = explanation.noting(leases).unwrap_or_default();
     let unread = history.sources.all().into_iter().filter(|(_, source)| !source.readable);
     explanation.notes.extend(unread.filter_map(|(_, source)| source.note.clone()));
-    let members = leases.iter().filter_map(MemberInfo::of).collect();
-    let context =
-        Context { history, members, settings: crate::cluster::leases::settings_of(&leases), now };
+    let members = leases.live.iter().map(|it| it.info.clone()).collect();
+    let namespaces = crate::cluster::namespaces::Namespaces::read(cluster).await;
+    let context = Context { history, members, namespaces, settings: leases.config(), now };
 
     match subject {
         Subject::Node(name) => node::explain(cluster, &context, &name, &mut explanation).await,

@@ -66,13 +66,15 @@ pub fn holding(context: &Context, pod: &Pod) -> Option<String> {
         .of_node(&pod.spec.node_name)
         .filter(|entry| !entry.advisory && entry.pods.iter().any(|held| held.to_string() == name));
     let until = announced.chain(recorded.filter_map(|entry| entry.until)).max();
+    let until = until.filter(|_| !context.namespaces.of(&context.settings, pod).exempt);
     holds::hold(pod, &context.settings, until.filter(|until| *until > context.now), context.now)
 }
 
 /// A sentence for each thing that closes the node, or that would.
 pub fn closures(context: &Context, node: &Node) -> Vec<String> {
     let name = &node.metadata.name;
-    let by_taint = node.closing_taint(&context.settings.taints).map(|taint| {
+    let facts = node.facts(&context.settings);
+    let by_taint = facts.taints.first().map(|taint| {
         let key = &taint.key;
         let max_age = context.settings.max_taint_age;
         let let_in = context.of_node(name).rfind(|entry| {
