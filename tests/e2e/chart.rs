@@ -101,6 +101,18 @@ async fn a_bad_value_is_refused_by_name() {
         (json!({"commitBound": 40}), "commitBound"),
         (json!({"maxTaintAge": "15 minutes"}), "maxTaintAge"),
         (json!({"leaseDuration": "999ms"}), "leaseDuration is 999ms"),
+        (json!({"commitBound": "2h"}), "commitBound is 2h, but must be at most 1h"),
+        (json!({"leaseDuration": "61m"}), "leaseDuration is 61m"),
+        (json!({"taintGate": {"window": "2d"}}), "taintGate.window is 2d"),
+        (json!({"drainDelay": "25h"}), "drainDelay is 25h"),
+        (json!({"history": {"maxAge": "0s"}}), "history.maxAge is 0s"),
+        (json!({"letFinish": {"cordonLimit": "8d"}}), "letFinish.cordonLimit is 8d"),
+        (json!({"cordonGate": null}), "--reset-then-reuse-values"),
+        (json!({"disruptionBudget": {"maxUnavailable": 0}}), "maxUnavailable"),
+        (
+            json!({"monitoring": {"alerts": {"enabled": true, "disabled": ["Stuck"]}}}),
+            "names Stuck",
+        ),
         (json!({"exemptNamespaces": ["a b"]}), "exemptNamespaces"),
         (json!({"exemptNamespaces": ["default"]}), "canaryNamespace is default"),
         (json!({"strict": true, "canaryNamespace": "guard"}), "canaryNamespace is guard"),
@@ -126,38 +138,81 @@ async fn a_bad_value_is_refused_by_name() {
 }
 
 #[tokio::test]
-async fn only_strict_fails_closed_and_never_on_every_node_update() {
-    let (fail, ignore) = ("Fail", "Ignore");
+async fn a_webhook_fails_closed_only_when_asked_to_or_for_a_bounded_time() {
     let gate = |strict, gate| json!({"strict": strict, "taintGate": gate});
-    // The policies are for ordinary placements, critical placements, and taints. Each kind of
-    // placement has a webhook for bindings and one for new pods. The deletion gate always fails open.
-    for (kubernetes, values, policies) in [
-        ("1.34.0", json!({}), vec![ignore, ignore, ignore]),
-        ("1.34.0", json!({"strict": true}), vec![fail, ignore, fail]),
-        ("v1.28.3-eks-4f4795d", json!({"strict": true}), vec![fail, ignore, fail]),
-        ("1.27.9", json!({"strict": true}), vec![fail, ignore, ignore]),
-        ("1.34.0", json!({"strict": true, "mode": "audit"}), vec![ignore, ignore, ignore]),
-        ("1.34.0", gate(true, json!({"strict": false})), vec![fail, ignore, ignore]),
-        ("1.34.0", gate(false, json!({"strict": true})), vec![ignore, ignore, fail]),
-        ("1.34.0", gate(true, json!({"enabled": false})), vec![fail, ignore]),
+    let waiting = |fails_open| json!({"letFinish": {"enabled": true, "failOpen": fails_open}});
+    for (kubernetes, values, closed) in [
+        ("1.34.0", json!({}), "bounded-deletion"),
+        ("1.27.9", json!({}), ""),
+        ("1.34.0", json!({"enforceOn": "pool=ci"}), ""),
+        ("1.34.0", json!({"deletionGate": {"enabled": false}}), ""),
+        ("1.34.0", json!({"strict": true}), "placement pod-placement taint bounded-deletion"),
+        (
+            "v1.28.3-eks-4f4795d",
+            json!({"strict": true}),
+            "placement pod-placement taint bounded-deletion",
+        ),
+        ("1.27.9", json!({"strict": true}), "placement pod-placement"),
+        ("1.34.0", json!({"strict": true, "mode": "audit", "letFinish": {"enabled": true}}), ""),
+        (
+            "1.34.0",
+            gate(true, json!({"strict": false})),
+            "placement pod-placement bounded-deletion",
+        ),
+        ("1.34.0", gate(false, json!({"strict": true})), "taint bounded-deletion"),
+        (
+            "1.34.0",
+            gate(true, json!({"enabled": false})),
+            "placement pod-placement bounded-deletion",
+        ),
+        ("1.27.9", waiting(false), "eviction"),
+        ("1.27.9", waiting(true), ""),
     ] {
         let rendered = render_for(kubernetes, values.clone()).await;
 
-        let found: Vec<_> = rendered.webhooks().map(|webhook| &webhook["failurePolicy"]).collect();
-        let wanted = [&[policies[0]; 2], &[policies[1]; 2], &policies[2..], &[ignore]].concat();
-        assert_eq!(found, wanted, "{kubernetes} {values}");
+        let found = rendered.webhooks().filter(|webhook| webhook["failurePolicy"] != "Ignore");
+        let found: Vec<_> = found.map(short_name).collect();
+        assert_eq!(found.join(" "), closed, "{kubernetes} {values}");
     }
 }
 
+fn short_name(webhook: &Value) -> &str {
+    webhook["name"].as_str().unwrap().trim_end_matches(".lastcall.internal")
+}
+
 #[tokio::test]
-async fn no_match_condition_is_evaluated_for_a_binding() {
+async fn only_bindings_and_evictions_have_no_match_condition() {
     let rendered = render_for("1.34.0", json!({})).await;
 
     let unconditional = rendered.webhooks().filter(|webhook| webhook["matchConditions"].is_null());
-    let resources: Vec<_> =
-        unconditional.map(|webhook| &webhook["rules"][0]["resources"]).collect();
-    let bindings = json!(["pods/binding", "bindings"]);
-    assert_eq!(resources, [&bindings, &bindings, &json!(["nodeclaims"])]);
+    let names: Vec<_> = unconditional.map(short_name).collect();
+    assert_eq!(names, ["placement", "critical-placement", "eviction", "critical-eviction"]);
+}
+
+#[tokio::test]
+async fn the_spread_the_budget_the_scrape_and_the_alerts_follow_their_values() {
+    let zones = json!({"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"});
+    let alerts = json!({"enabled": true, "disabled": ["LastcallStuckTaint"], "runbookUrl": "https://docs.example/runbook"});
+    let rendered = render(json!({
+        "topologySpreadConstraints": [zones],
+        "disruptionBudget": {"maxUnavailable": "50%"},
+        "monitoring": {"alerts": alerts, "serviceMonitor": {"enabled": true, "interval": "15s"}},
+    }))
+    .await;
+
+    let spread = &rendered.pod()["topologySpreadConstraints"][0];
+    assert!(spread["topologyKey"] == "zone" && spread["labelSelector"].is_object(), "{spread}");
+    assert_eq!(rendered.get("PodDisruptionBudget", "lastcall")["spec"]["maxUnavailable"], "50%");
+    assert_eq!(
+        rendered.get("ServiceMonitor", "lastcall")["spec"]["endpoints"][0]["interval"],
+        "15s"
+    );
+    let rules = &rendered.get("PrometheusRule", "lastcall")["spec"]["groups"][0]["rules"];
+    assert!(items(rules).all(|rule| rule["alert"] != "LastcallStuckTaint"));
+    let link = &rules[0]["annotations"]["runbook_url"];
+    assert_eq!(link, "https://docs.example/runbook#lastcallnotprotecting");
+    let unbudgeted = render(json!({"disruptionBudget": {"enabled": false}})).await;
+    assert!(unbudgeted.all("PodDisruptionBudget").is_empty());
 }
 
 #[tokio::test]
@@ -234,8 +289,11 @@ async fn the_server_may_write_and_read_secrets_no_further_than_it_needs() {
             "default: pods/binding[lastcall-canary] create",
             "everywhere: events[] create,patch",
             "everywhere: mutatingwebhookconfigurations[lastcall] get,list,watch,update",
+            "everywhere: nodeclaims[] get",
             "everywhere: nodeclearances/status[] patch",
             "everywhere: nodeclearances[] create,delete",
+            "everywhere: nodes[] patch",
+            "everywhere: pods/eviction[] create",
             "everywhere: scaledownrecords[] list,create,patch,delete",
             "everywhere: subjectaccessreviews[] create",
             "everywhere: tokenreviews[] create",

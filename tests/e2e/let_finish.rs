@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{EvictParams, Patch, PatchParams};
-use kube::{Api, ResourceExt};
+use kube::api::EvictParams;
+use kube::{Api, Client, ResourceExt};
 use lastcall_tests::{
     CLUSTER_AUTOSCALER_TAINT as TAINT, Cluster, KARPENTER_TAINT as KARPENTER, Named, PodBuilder,
     Route, eventually, refusal, until,
@@ -12,18 +12,33 @@ use lastcall_tests::{
 use serde_json::json;
 
 use crate::client::doctor::findings;
+use crate::deletion_gate::{not_ready_for, spot};
 
-const LET_FINISH: &str = "lastcall.internal/let-finish";
+pub const LET_FINISH: &str = "lastcall.internal/let-finish";
 
-async fn running(cluster: &Cluster, pod: PodBuilder, node: &Node) -> Pod {
+/// With no grace period, so that an eviction removes it even where no kubelet runs.
+pub fn quick(pod: PodBuilder) -> PodBuilder {
+    pod.with(json!({"spec": {"terminationGracePeriodSeconds": 0}}))
+}
+
+/// Neither evicted nor deleted.
+pub async fn is_there(cluster: &Cluster, pod: &Pod) -> bool {
+    cluster.current_pod(pod).await.is_some_and(|pod| pod.metadata.deletion_timestamp.is_none())
+}
+
+pub async fn running(cluster: &Cluster, pod: PodBuilder, node: &Node) -> Pod {
     let pod = pod.bind(node).await;
     cluster.set_phase(&pod, "Running").await;
     pod
 }
 
 /// The message of a 429, which is how an eviction is held.
-async fn hold_of(cluster: &Cluster, pod: &Pod) -> Option<String> {
-    let pods = Api::<Pod>::namespaced(cluster.client(), &pod.namespace().unwrap());
+pub async fn hold_of(cluster: &Cluster, pod: &Pod) -> Option<String> {
+    hold_for(cluster.client(), pod).await
+}
+
+async fn hold_for(drainer: Client, pod: &Pod) -> Option<String> {
+    let pods = Api::<Pod>::namespaced(drainer, &pod.namespace().unwrap());
     match pods.evict(pod.name(), &EvictParams::default()).await {
         Ok(_) => None,
         Err(kube::Error::Api(status)) if status.code == 429 => Some(status.message),
@@ -81,9 +96,26 @@ async fn only_a_job_that_is_within_its_time_on_a_node_that_goes_by_choice_is_hel
         ("a marked service", marked("true"), true),
         ("past its own time", marked("5m"), false),
         ("not understood", marked("soon"), true),
+        ("a job that has run for two hours", in_selected().of_job(), true),
+        ("in its init container", in_selected().of_job(), true),
+        ("only a mesh's proxy runs", in_selected().of_job(), false),
+        ("in its second step", in_selected().of_job(), true),
     ] {
         let pod = running(&cluster, pod, &node).await;
-        cluster.backdate(&pod, Duration::from_secs(600)).await;
+        cluster.backdate(&pod, Duration::from_hours(2)).await;
+        let status = |name, state: &str| json!({"name": name, "state": {state: {}}});
+        let after_the_first = |name| [status("app", "terminated"), status(name, "running")];
+        let status = match case {
+            "in its init container" => {
+                json!({"phase": "Pending", "initContainerStatuses": [status("clone", "running")]})
+            }
+            "only a mesh's proxy runs" => {
+                json!({"containerStatuses": after_the_first("istio-proxy")})
+            }
+            "in its second step" => json!({"containerStatuses": after_the_first("test")}),
+            _ => json!({}),
+        };
+        cluster.patch_pod_status(&pod, status).await;
         cases.push((case, pod, held));
     }
     cluster.taint(&node, KARPENTER).await;
@@ -104,18 +136,59 @@ async fn only_a_job_that_is_within_its_time_on_a_node_that_goes_by_choice_is_hel
         if state == "spot notice" {
             cluster.taint(&node, "aws-node-termination-handler/spot-itn").await;
         } else if state == "not ready" {
-            let status = Patch::Merge(
-                json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}}),
-            );
-            cluster
-                .nodes()
-                .patch_status(node.name(), &PatchParams::default(), &status)
-                .await
-                .unwrap();
+            not_ready_for(&cluster, &node, 61).await;
             cluster.cordon(&node).await;
         }
         assert_eq!(hold_of(&cluster, &job).await, None, "{state}");
     }
+}
+
+#[tokio::test]
+async fn a_held_job_keeps_its_log_shipper_and_its_mount_pod() {
+    let cluster = Cluster::shared_letting_jobs_finish().await;
+    for key in [Some(TAINT), None] {
+        let node = cluster.add_node().await;
+        let job = running(&cluster, cluster.pod().annotated(LET_FINISH, "true"), &node).await;
+        let shipper = running(&cluster, cluster.pod().of_daemon_set(), &node).await;
+        let mount = cluster.pod().place(&node, Route::NodeName).await.unwrap();
+        let web = running(&cluster, cluster.pod(), &node).await;
+        match key {
+            Some(key) => cluster.taint(&node, key).await,
+            None => cluster.cordon(&node).await,
+        }
+
+        // Cluster Autoscaler sends them all at once, so the job's may come last.
+        for pod in [&shipper, &mount] {
+            assert!(hold_of(&cluster, pod).await.unwrap().contains("a job that may need"));
+        }
+        assert_eq!(hold_of(&cluster, &web).await, None);
+
+        cluster.set_phase(&job, "Succeeded").await;
+        for pod in [&shipper, &mount] {
+            until("it may go", || async { hold_of(&cluster, pod).await.is_none() }).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_held_on_an_interruption_that_no_taint_announces() {
+    let cluster = Cluster::shared_letting_jobs_finish().await;
+    let job = || cluster.pod().annotated(LET_FINISH, "true");
+
+    let handler =
+        cluster.program("registry.example/aws-node-termination-handler:v1.25.1", &[]).await;
+    let node = cluster.add_node().await;
+    let pod = running(&cluster, job(), &node).await;
+    cluster.cordon(&node).await;
+    assert!(hold_of(&cluster, &pod).await.is_some());
+    assert_eq!(hold_for(handler, &pod).await, None);
+
+    let karpenter = cluster.karpenter().await;
+    let machine = karpenter.launch_with(spot()).await;
+    let pod = running(&cluster, quick(job()), &machine.node).await;
+    karpenter.delete_claim(&machine).await;
+    karpenter.terminate(&machine).await;
+    assert!(!is_there(&cluster, &pod).await);
 }
 
 #[tokio::test]
@@ -147,6 +220,8 @@ async fn a_node_outlasts_the_maximum_taint_age_only_while_it_is_being_deleted_or
         cluster.taint(node, TAINT).await;
     }
 
+    assert!(hold_of(&cluster, &job).await.is_some());
+
     cluster.event(&forgotten, "StuckTaint").await;
 
     assert!(cluster.clearances_of(&forgotten).await.iter().all(|clearance| !clearance.stands()));
@@ -170,4 +245,7 @@ async fn a_node_outlasts_the_maximum_taint_age_only_while_it_is_being_deleted_or
     assert!(!stuck.contains(deleting.name()) && !stuck.contains(waiting.name()), "{stuck}");
     cluster.set_phase(&job, "Succeeded").await;
     cluster.event(&waiting, "StuckTaint").await;
+
+    crate::steering::wait_for_label(&cluster, &forgotten, false).await;
+    crate::cordons::a_cordon_parks_and_closes_anew(&cluster).await;
 }

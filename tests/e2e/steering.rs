@@ -3,7 +3,7 @@
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
-use kube::api::ListParams;
+use kube::api::{ListParams, Patch, PatchParams};
 use lastcall_tests::{
     CLUSTER_AUTOSCALER_TAINT as TAINT, Cluster, Named, PodBuilder, Route, eventually, from_json,
     refusal, until,
@@ -19,7 +19,15 @@ async fn label_of(cluster: &Cluster, node: &Node) -> Option<String> {
     cluster.current_node(node).await.labels().get(CLOSED).cloned()
 }
 
-fn asking_for(cpus: &str, pod: PodBuilder) -> PodBuilder {
+/// Waits until the node has the label or has none, and gives it.
+pub async fn wait_for_label(cluster: &Cluster, node: &Node, present: bool) -> Option<String> {
+    eventually("the node's label is right", || async {
+        Some(label_of(cluster, node).await).filter(|label| label.is_some() == present)
+    })
+    .await
+}
+
+pub fn asking_for(cpus: &str, pod: PodBuilder) -> PodBuilder {
     let container =
         json!({"name": "app", "image": "app", "resources": {"requests": {"cpu": cpus}}});
     pod.with(json!({"spec": {"containers": [container]}}))
@@ -31,7 +39,7 @@ fn terms_of(pod: &Pod) -> Value {
         .clone()
 }
 
-fn requiring(terms: &Value) -> Value {
+pub fn requiring(terms: &Value) -> Value {
     let required =
         json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
     json!({"spec": {"affinity": {"nodeAffinity": required}}})
@@ -55,6 +63,7 @@ async fn tolerating_pods_of_every_controller_run_elsewhere_and_only_with_lastcal
     let (busy, closed) = (cluster.add_node().await, cluster.add_node().await);
     asking_for("4", cluster.pod()).bind(&busy).await;
     taint_and_wait(&cluster, &closed, TAINT).await;
+    wait_for_label(&cluster, &closed, true).await;
     let tolerant = || asking_for("1", cluster.pod()).tolerating_everything();
 
     tolerant().job().await;
@@ -86,7 +95,7 @@ async fn a_pod_that_fits_nowhere_else_is_unschedulable_until_the_node_reopens() 
     let cluster = Cluster::shared().await;
     let node = cluster.add_node().await;
     taint_and_wait(&cluster, &node, TAINT).await;
-    let first = label_of(&cluster, &node).await.unwrap();
+    let first = wait_for_label(&cluster, &node, true).await.unwrap();
 
     let pod = cluster.pod().tolerating_everything().schedule().await;
 
@@ -95,12 +104,16 @@ async fn a_pod_that_fits_nowhere_else_is_unschedulable_until_the_node_reopens() 
     });
     assert_eq!(reason.await, "Unschedulable");
     cluster.patch_node(&node, json!({"metadata": {"labels": {CLOSED: null}}})).await.unwrap();
-    assert_eq!(label_of(&cluster, &node).await.as_ref(), Some(&first), "it is put back");
+    assert_eq!(
+        wait_for_label(&cluster, &node, true).await.as_ref(),
+        Some(&first),
+        "it is put back"
+    );
     cluster.untaint(&node, TAINT).await;
-    assert_eq!(label_of(&cluster, &node).await, None);
     assert_eq!(cluster.wait_until_bound(&pod).await, node.name());
     cluster.taint(&node, TAINT).await;
-    assert_ne!(label_of(&cluster, &node).await.unwrap(), first, "the pod still matches its node");
+    let second = wait_for_label(&cluster, &node, true).await.unwrap();
+    assert_ne!(second, first, "the pod still matches its node");
 }
 
 #[tokio::test]
@@ -110,6 +123,7 @@ async fn a_pods_own_terms_still_hold() {
     let (closed, wanted, _other) = (in_zone("a").await, in_zone("a").await, in_zone("b").await);
     asking_for("4", cluster.pod()).bind(&wanted).await;
     taint_and_wait(&cluster, &closed, TAINT).await;
+    wait_for_label(&cluster, &closed, true).await;
     let zone = json!({"key": "zone", "operator": "In", "values": ["a"]});
     let name = json!({"key": "metadata.name", "operator": "In", "values": [closed.name()]});
     let own = json!([{"matchExpressions": [zone]}, {"matchFields": [name]}, {}]);
@@ -151,7 +165,7 @@ async fn every_other_pod_and_node_is_left_untouched() {
     let (cluster, audited) = tokio::join!(Cluster::shared(), Cluster::shared_audit());
     let (closed, open) = (cluster.add_node().await, cluster.add_node().await);
     taint_and_wait(&cluster, &closed, TAINT).await;
-    cluster.cordon(&open).await;
+    wait_for_label(&cluster, &closed, true).await;
     cluster.taint(&open, "dedicated").await;
     let tolerant = || cluster.pod().tolerating_everything();
 
@@ -167,6 +181,8 @@ async fn every_other_pod_and_node_is_left_untouched() {
         cluster.pod().of_daemon_set(),
         tolerant().annotated("lastcall.internal/expendable", "true"),
         tolerant().with(json!({"spec": {"nodeName": open.name()}})),
+        tolerant().with(json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": closed.name()}}})),
+        tolerant().with(json!({"spec": {"nodeSelector": {"pool": "that-no-closed-node-is-in"}}})),
     ] {
         let pod = pod.create().await;
         assert_eq!(pod.spec.as_ref().unwrap().affinity, None, "{pod:?}");
@@ -186,13 +202,72 @@ async fn every_other_pod_and_node_is_left_untouched() {
 }
 
 #[tokio::test]
+async fn a_pod_is_steered_when_its_scheduling_gate_is_lifted_and_can_be_applied_again() {
+    let cluster = Cluster::shared().await;
+    let in_zone = || cluster.node().labelled("zone", cluster.namespace()).create();
+    let (closed, open) = (in_zone().await, in_zone().await);
+    asking_for("4", cluster.pod()).bind(&open).await;
+    taint_and_wait(&cluster, &closed, TAINT).await;
+    wait_for_label(&cluster, &closed, true).await;
+    let zone = json!({"key": "zone", "operator": "In", "values": [cluster.namespace()]});
+    let own = requiring(&json!([{"matchExpressions": [zone]}]));
+    let tolerant = || asking_for("1", cluster.pod()).tolerating_everything();
+
+    if cluster.minor_version() >= 27 {
+        let gates = json!({"spec": {"schedulingGates": [{"name": "example.com/queue"}]}});
+        let pod = tolerant().with(gates).schedule().await;
+        let mut admitted = own.clone();
+        admitted["spec"]["schedulingGates"] = Value::Null;
+        let (params, patch) = (PatchParams::default(), Patch::Merge(admitted));
+        let pod = cluster.pods().patch(pod.name(), &params, &patch).await.unwrap();
+        assert_eq!(terms_of(&pod)[0]["matchExpressions"][1]["key"], CLOSED);
+        assert_eq!(cluster.wait_until_bound(&pod).await, open.name());
+    }
+
+    for how in ["--server-side=false", "--server-side=true"] {
+        let (pod, manifest) =
+            (tolerant().with(own.clone()).build(), cluster.temp_dir().join("pod"));
+        std::fs::write(&manifest, json!(pod).to_string()).unwrap();
+        for _ in 0..2 {
+            cluster.kubectl(&["apply", how, "-f", manifest.to_str().unwrap()]).await.success();
+            let stored = cluster.current_pod(&pod).await.unwrap();
+            assert_eq!(terms_of(&stored)[0]["matchExpressions"][1]["key"], CLOSED, "{how}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_pod_is_steered_though_a_later_webhook_gives_it_its_toleration_and_affinity() {
+    let cluster = Cluster::shared().await;
+    let closed = cluster.add_node().await;
+    taint_and_wait(&cluster, &closed, TAINT).await;
+    let label = wait_for_label(&cluster, &closed, true).await.unwrap();
+    let linux = json!({"key": "kubernetes.io/os", "operator": "In", "values": ["linux"]});
+    let affinity = &requiring(&json!([{"matchExpressions": [linux]}]))["spec"]["affinity"];
+    let patch = json!([
+        {"op": "add", "path": "/spec/tolerations", "value": [{"operator": "Exists"}]},
+        {"op": "add", "path": "/spec/affinity", "value": affinity},
+    ]);
+    let _spark = cluster.add_pod_mutation("spark-operator-webhook", patch).await;
+
+    let terms = eventually("the webhook is called", || async {
+        Some(terms_of(&cluster.pod().create().await)).filter(Value::is_array)
+    })
+    .await;
+
+    let expressions = &terms[0]["matchExpressions"];
+    assert_eq!(expressions[0], linux);
+    assert!(expressions[1]["values"].as_array().unwrap().contains(&label.into()), "{terms}");
+}
+
+#[tokio::test]
 async fn an_object_that_cannot_be_read_passes_unchanged_and_is_counted() {
     let cluster = Cluster::shared().await;
     let replica = &cluster.replicas()[0];
     let https = cluster.https_of(replica).await;
     for (path, resource, object) in [
         ("/steer/pod", "pods", json!({"spec": {"affinity": 7}})),
-        ("/steer/node", "nodes", json!({"spec": {"taints": "none"}})),
+        ("/steer/job", "jobs", json!({"spec": {"template": "none"}})),
     ] {
         let answer =
             https.post(path, None, review(resource, "CREATE", "a", &object).to_string()).await;
@@ -206,7 +281,7 @@ async fn an_object_that_cannot_be_read_passes_unchanged_and_is_counted() {
 
 #[tokio::test]
 async fn with_500_closed_nodes_the_patch_is_bounded_and_with_lastcall_down_nothing_waits() {
-    let values = json!({"replicaCount": 1, "steering": {"cordoned": true}});
+    let values = json!({"replicaCount": 1});
     let cluster = Cluster::builder().values(values).start().await;
     let avoided = async |pod: PodBuilder| {
         let terms = terms_of(&pod.create().await);
@@ -218,7 +293,7 @@ async fn with_500_closed_nodes_the_patch_is_bounded_and_with_lastcall_down_nothi
         };
         terms.as_array().map_or(0, |terms| terms.iter().map(of_term).sum::<usize>())
     };
-    let cordoned = cluster.add_node().await;
+    let (cordoned, spare) = (cluster.add_node().await, cluster.add_node().await);
     cluster.cordon(&cordoned).await;
     until("a cordon is avoided", || async {
         avoided(cluster.pod().tolerating_everything()).await == 1
@@ -233,22 +308,36 @@ async fn with_500_closed_nodes_the_patch_is_bounded_and_with_lastcall_down_nothi
     stream::iter(1..500)
         .for_each_concurrent(4, |_| async { drop(cluster.node().tainted(TAINT).create().await) })
         .await;
-    // A write whose webhook took over its 1 s has no label, and gets one with the next write.
     let unlabelled = ListParams::default().labels(&format!("!{CLOSED}"));
+    until("all but the spare node are labelled", || async {
+        cluster.nodes().list(&unlabelled).await.unwrap().items.len() == 1
+    })
+    .await;
     until("all are avoided", || async {
-        for node in cluster.nodes().list(&unlabelled).await.unwrap() {
-            cluster.cordon(&node).await;
-        }
         avoided(cluster.pod().tolerating_everything()).await == 500
     })
     .await;
-    let terms =
-        json!(vec![json!({"matchExpressions": [{"key": "zone", "operator": "Exists"}]}); 20]);
+    let any = json!({"key": "kubernetes.io/os", "operator": "Exists"});
+    let terms = json!(vec![json!({"matchExpressions": [any]}); 20]);
     assert_eq!(avoided(cluster.pod().tolerating_everything().with(requiring(&terms))).await, 4000);
+
+    let only_there = json!({"spec": {"nodeSelector": {"pool": "old"}}});
+    cluster.patch_node(&cordoned, json!({"metadata": {"labels": {"pool": "old"}}})).await.unwrap();
+    let pending = eventually("a pod has no node left", || async {
+        let pod = cluster.pod().tolerating_everything().with(only_there.clone()).schedule().await;
+        terms_of(&pod).is_array().then_some(pod)
+    })
+    .await;
 
     cluster.kill_all_replicas().await;
     assert_eq!(avoided(cluster.pod().tolerating_everything()).await, 0);
     cluster.uncordon(&cordoned).await;
+    cluster.taint(&spare, TAINT).await;
+
+    cluster.replicas()[0].bring_back().await;
+    wait_for_label(&cluster, &spare, true).await;
+    assert_eq!(cluster.wait_until_bound(&pending).await, cordoned.name());
+    assert_eq!(cluster.current_node(&cordoned).await.metadata.annotations, None);
 }
 
 #[tokio::test]
@@ -291,9 +380,22 @@ async fn a_runners_child_job_and_a_drivers_mount_pod_may_land_while_their_worklo
     .await;
     let mount = cluster.pod().created_by(&driver).place(&node, Route::NodeName).await.unwrap();
 
-    for pod in [&runner, &step, &mount] {
+    // A finalizer keeps it in its grace period, which the stand-in kubelet would end at once.
+    let lingering = Patch::Merge(json!({"metadata": {"finalizers": ["example.com/grace"]}}));
+    cluster.pods().patch(runner.name(), &PatchParams::default(), &lingering).await.unwrap();
+    let evicted = cluster.user_in_pod(&account, &runner).await;
+    cluster.evict(&runner).await;
+    let message = refusal(cluster.pod().created_by(&evicted).place(&node, Route::NodeName).await);
+    assert!(message.contains("is being removed"), "{message}");
+
+    for pod in [&step, &mount] {
         cluster.set_phase(pod, "Succeeded").await;
     }
+    until("the runner has stopped", || async {
+        let status = cluster.current_pod(&runner).await.unwrap().status.unwrap();
+        status.phase.as_deref() == Some("Failed")
+    })
+    .await;
     let message = refusal(cluster.pod().created_by(&driver).place(&node, Route::NodeName).await);
     assert!(message.contains("is being removed"), "{message}");
 }

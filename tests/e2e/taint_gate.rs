@@ -22,11 +22,10 @@ pub fn adding(key: &str) -> Value {
 
 /// The gate's refusal of one attempt, if any. Cluster Autoscaler updates and Karpenter patches.
 pub async fn refusal_of(cluster: &Cluster, node: &Node, key: &str) -> Option<String> {
-    let tainted = if key == KARPENTER {
-        cluster.patch_node(node, adding(key)).await
-    } else {
-        cluster.try_taint(node, key).await
-    };
+    if key == KARPENTER {
+        return cluster.taint_as_karpenter(node).await.err();
+    }
+    let tainted = cluster.try_taint(node, key).await;
     tainted.is_err().then(|| refusal(tainted))
 }
 
@@ -143,7 +142,6 @@ async fn every_other_update_passes_without_a_clearance() {
     cluster.taint(&ungated, AUTOSCALER).await;
     let dry_run = PatchParams { dry_run: true, ..PatchParams::default() };
     cluster.nodes().patch(plain.name(), &dry_run, &Patch::Merge(adding(AUTOSCALER))).await.unwrap();
-    cluster.cordon(&plain).await;
     cluster.patch_node(&plain, json!({"metadata": {"labels": {"a": "b"}}})).await.unwrap();
     for key in ["dedicated", "aws-node-termination-handler/spot-itn", AUTOSCALER] {
         cluster.taint(&plain, key).await;

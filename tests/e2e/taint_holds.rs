@@ -3,16 +3,19 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
 use lastcall_client::Verdict;
 use lastcall_tests::{
-    CLUSTER_AUTOSCALER_TAINT as AUTOSCALER, Cluster, KARPENTER_TAINT as KARPENTER, Named, Route,
-    eventually, refusal, until,
+    CLUSTER_AUTOSCALER_TAINT as AUTOSCALER, Cluster, KARPENTER_TAINT as KARPENTER, Named, Pass,
+    Route, eventually, refusal, until,
 };
 use serde_json::json;
 use tokio::time::sleep;
 
 use crate::clearances::wait_until_a_pod_lands;
-use crate::taint_gate::{SAFE_TO_EVICT, aged, refusal_of};
+use crate::deletion_gate::NOBODY;
+use crate::taint_gate::{SAFE_TO_EVICT, adding, aged, refusal_of};
 
 /// The API server can hold a binding for longer than the autoscaler retries.
 async fn slow_cluster(values: serde_json::Value) -> Cluster {
@@ -39,6 +42,36 @@ async fn a_recent_pod_refuses_the_taint_only_if_its_owner_would_not_see_it() {
             message.map(|message| message.contains(job.name())),
             refused.then_some(true),
             "{mark}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_autoscaler_whose_pod_shows_that_it_does_not_look_again_is_not_trusted_to() {
+    let cluster = Cluster::shared().await;
+    for (tag, flag, refused) in [
+        ("v1.25.3", "--v=4", true),
+        ("v1.34.0", "--node-delete-delay-after-taint=0s", true),
+        ("v1.34.0", "--v=4", false),
+    ] {
+        let image = format!("registry.example/autoscaling/cluster-autoscaler:{tag}");
+        let nodes = Api::<Node>::all(cluster.program(&image, &[flag]).await);
+        let node = cluster.add_node().await;
+        let pod = cluster.bind_new_pod(&node).await;
+
+        let (params, taint) = (PatchParams::default(), Patch::Merge(adding(AUTOSCALER)));
+        let message = eventually("the taint has its answer", || async {
+            match nodes.patch(node.name(), &params, &taint).await {
+                Err(kube::Error::Api(status)) if status.code == 409 => None,
+                answer => Some(answer.is_err().then(|| refusal(answer))),
+            }
+        })
+        .await;
+
+        assert_eq!(
+            message.map(|it| it.contains(pod.name())),
+            refused.then_some(true),
+            "{tag} {flag}"
         );
     }
 }
@@ -108,8 +141,9 @@ async fn karpenter_is_refused_only_for_a_node_that_it_may_have_judged_empty() {
 #[tokio::test]
 async fn a_node_that_keeps_receiving_short_pods_is_refused_once_and_then_replaced() {
     let cluster = Cluster::shared().await;
-    let (claims, node) = (cluster.node_claims().await, cluster.add_node().await);
-    let claim = claims.add(&node).await;
+    let karpenter = cluster.karpenter().await;
+    let machine = karpenter.launch().await;
+    let node = machine.node.clone();
     let attempt = async |node: &Node| {
         let pod = cluster.bind_new_pod(node).await;
         let message = refusal_of(&cluster, node, KARPENTER).await;
@@ -140,9 +174,12 @@ async fn a_node_that_keeps_receiving_short_pods_is_refused_once_and_then_replace
         .into_iter()
         .filter(|c| c.verdict() == Some(Verdict::Abort));
     assert_eq!(aborted.count(), 1);
-    assert!(claims.try_delete(&claim).await.unwrap_err().contains("deletion held"));
+    karpenter.delete_claim(&machine).await;
+    assert!(
+        matches!(karpenter.pass(&machine).await, Pass::Held(why) if why.contains("has workload"))
+    );
     cluster.set_phase(&last, "Succeeded").await;
-    claims.delete_patiently(&claim).await;
+    assert_eq!(karpenter.terminate(&machine).await, NOBODY);
 }
 
 #[tokio::test]
@@ -177,18 +214,19 @@ async fn a_pod_that_can_be_read_is_protected_while_lastcall_cannot_write() {
         );
     }
 
-    let (claims, node) = (cluster.node_claims().await, cluster.add_node().await);
-    let claim = claims.add(&node).await;
+    let karpenter = cluster.karpenter().await;
+    let machine = karpenter.launch().await;
+    let node = machine.node.clone();
     assert_eq!(refusal_of(&cluster, &node, KARPENTER).await, None);
-    assert!(claims.try_delete(&claim).await.unwrap_err().contains("still checking"));
-    assert!(refusal(cluster.pod().place(&node, Route::Binding).await).contains("is being removed"));
-    claims.delete_patiently(&claim).await;
+    karpenter.delete_claim(&machine).await;
     assert!(
-        cluster
-            .event(&node, "ScaleDownUnverified")
-            .await
-            .message
-            .unwrap()
-            .contains("allowed unchecked")
+        matches!(karpenter.pass(&machine).await, Pass::Held(why) if why.contains("still checking"))
     );
+    assert!(refusal(cluster.pod().place(&node, Route::Binding).await).contains("is being removed"));
+    assert_eq!(karpenter.terminate(&machine).await, NOBODY);
+    until("the termination is reported as unchecked", || async {
+        let events = cluster.events(&node, "ScaleDownUnverified").await;
+        events.iter().any(|event| event.message.as_ref().unwrap().contains("termination allowed"))
+    })
+    .await;
 }

@@ -7,10 +7,9 @@ use axum::body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use k8s_openapi::ByteString;
-use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
-use kube::api::{DeleteParams, PostParams};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PostParams};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -73,11 +72,41 @@ impl Cluster {
         rule: Value,
         allows: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
     ) -> DropGuard {
-        let (address, name) = (self.free_address(), unique("hold"));
-        let answer = move |request| review(request, allows.clone());
+        let respond = move |request| {
+            let allowed = allows(request);
+            async { json!({"allowed": allowed.await, "status": {"message": "held"}}) }
+        };
+        self.register("ValidatingWebhookConfiguration", unique("hold"), rule, respond).await
+    }
+
+    /// Applies this JSON patch to this test's new pods. Mutating webhooks run in order of name.
+    pub async fn add_pod_mutation(&self, name: &str, patch: Value) -> DropGuard {
+        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]});
+        let patch = ByteString(patch.to_string().into_bytes());
+        let response = json!({"allowed": true, "patchType": "JSONPatch", "patch": patch});
+        let respond = move |_| std::future::ready(response.clone());
+        self.register("MutatingWebhookConfiguration", unique(name), rule, respond).await
+    }
+
+    async fn register<F: Future<Output = Value> + Send + 'static>(
+        &self,
+        kind: &str,
+        name: String,
+        rule: Value,
+        respond: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
+    ) -> DropGuard {
+        let address = self.free_address();
+        let answer = move |request| review(request, respond.clone());
         let server = https::serve(address, self.plane().pki.acceptor.clone(), answer);
 
-        let configuration: ValidatingWebhookConfiguration = from_json(json!({
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
+            "admissionregistration.k8s.io",
+            "v1",
+            kind,
+        ));
+        let configuration: DynamicObject = from_json(json!({
+            "apiVersion": resource.api_version,
+            "kind": kind,
             "metadata": {"name": name},
             "webhooks": [{
                 "name": "hold.tests.lastcall.internal",
@@ -93,7 +122,8 @@ impl Cluster {
                 "rules": [rule],
             }],
         }));
-        let created = Api::all(self.client()).create(&PostParams::default(), &configuration).await;
+        let api = Api::all_with(self.client(), &resource);
+        let created = api.create(&PostParams::default(), &configuration).await;
         created.expect("register the holding webhook");
 
         let (stand_ins, dropped) = (self.running.stand_ins.clone(), CancellationToken::new());
@@ -102,7 +132,7 @@ impl Cluster {
             let unregister = async {
                 dropped.cancelled().await;
                 let api =
-                    Api::<ValidatingWebhookConfiguration>::all(stand_ins.plane.admin_client(0));
+                    Api::<DynamicObject>::all_with(stand_ins.plane.admin_client(0), &resource);
                 api.delete(&name, &DeleteParams::default()).await
             };
             tokio::select! {
@@ -164,17 +194,18 @@ async fn allows(state: Arc<watch::Sender<State>>, node: String, request: Value) 
     true
 }
 
-async fn review<F: Future<Output = bool>>(
+async fn review<F: Future<Output = Value>>(
     request: http::Request<Incoming>,
-    allows: impl Fn(Value) -> F,
+    respond: impl Fn(Value) -> F,
 ) -> Result<http::Response<Body>> {
     let review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
     let request = &review["request"];
-    let allowed = allows(request.clone()).await;
+    let mut response = respond(request.clone()).await;
+    response["uid"] = request["uid"].clone();
     let answer = json!({
         "apiVersion": "admission.k8s.io/v1",
         "kind": "AdmissionReview",
-        "response": {"uid": request["uid"], "allowed": allowed, "status": {"message": "held"}},
+        "response": response,
     });
     let response = http::Response::builder().header(http::header::CONTENT_TYPE, "application/json");
     Ok(response.body(answer.to_string().into())?)

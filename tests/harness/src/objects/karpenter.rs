@@ -64,6 +64,11 @@ impl Cluster {
         Karpenter { client, claims, calls_the_cloud_first: true, ..current }
     }
 
+    /// [`Karpenter::taint`], for a node that has no claim.
+    pub async fn taint_as_karpenter(&self, node: &Node) -> Result<(), String> {
+        patch_node(&self.nodes(), node, false).await
+    }
+
     /// An administrator's client whose token names a stored pod with this image and these flags.
     pub async fn program(&self, image: &str, arguments: &[&str]) -> Client {
         let user = self.user_with_role("cluster-admin").await;
@@ -107,7 +112,7 @@ impl Karpenter {
 
     /// The first step of a consolidation or a drift. Gives the message of a refusal.
     pub async fn taint(&self, machine: &Machine) -> Result<(), String> {
-        self.patch_node(machine, false).await
+        patch_node(&self.nodes(), &machine.node, false).await
     }
 
     /// A whole command for one node: the taint, the reason, and the deletion.
@@ -150,7 +155,7 @@ impl Karpenter {
         if claim.metadata.deletion_timestamp.is_none() {
             self.claims.delete(claim.name(), &DeleteParams::default()).await.map_err(message)?;
         }
-        self.patch_node(machine, true).await?;
+        patch_node(&self.nodes(), &machine.node, true).await?;
         let pods = self.unfinished_pods(machine).await?;
         let is_drained = self.drain(&pods).await;
         let has_begun = conditions(&claim).iter().any(|one| one["type"] == "Drained");
@@ -193,39 +198,6 @@ impl Karpenter {
         group.is_empty()
     }
 
-    async fn patch_node(&self, machine: &Machine, with_label: bool) -> Result<(), String> {
-        let mut told_to_wait = 0;
-        loop {
-            let stored = self.nodes().get(machine.node.name()).await.map_err(message)?;
-            let mut taints = stored.spec.clone().and_then(|spec| spec.taints).unwrap_or_default();
-            let is_tainted = taints.iter().any(|taint| taint.key == KARPENTER_TAINT);
-            if is_tainted && (!with_label || stored.labels().contains_key(LOAD_BALANCER_LABEL)) {
-                return Ok(());
-            }
-            let taint = || from_json(json!({"key": KARPENTER_TAINT, "effect": "NoSchedule"}));
-            taints.extend((!is_tainted).then(taint));
-            let labels =
-                if with_label { json!({LOAD_BALANCER_LABEL: "karpenter"}) } else { json!({}) };
-            let patch = Patch::Merge(json!({
-                "metadata": {"resourceVersion": stored.resource_version(), "labels": labels},
-                "spec": {"taints": taints},
-            }));
-            let status =
-                match self.nodes().patch(stored.name(), &PatchParams::default(), &patch).await {
-                    Ok(_) => return Ok(()),
-                    Err(kube::Error::Api(status)) => status,
-                    Err(error) => return Err(message(error)),
-                };
-            let wait = status.details.as_ref().map_or(0, |details| details.retry_after_seconds);
-            if status.code == 429 && wait > 0 && told_to_wait < RETRIES {
-                told_to_wait += 1;
-                sleep(Duration::from_secs(wait.into())).await;
-            } else if !status.message.contains("the object has been modified") {
-                return Err(status.message);
-            }
-        }
-    }
-
     async fn add_condition(
         &self,
         machine: &Machine,
@@ -245,6 +217,37 @@ impl Karpenter {
 
     fn nodes(&self) -> Api<Node> {
         Api::all(self.client.clone())
+    }
+}
+
+async fn patch_node(nodes: &Api<Node>, node: &Node, with_label: bool) -> Result<(), String> {
+    let mut told_to_wait = 0;
+    loop {
+        let stored = nodes.get(node.name()).await.map_err(message)?;
+        let mut taints = stored.spec.clone().and_then(|spec| spec.taints).unwrap_or_default();
+        let is_tainted = taints.iter().any(|taint| taint.key == KARPENTER_TAINT);
+        if is_tainted && (!with_label || stored.labels().contains_key(LOAD_BALANCER_LABEL)) {
+            return Ok(());
+        }
+        let taint = || from_json(json!({"key": KARPENTER_TAINT, "effect": "NoSchedule"}));
+        taints.extend((!is_tainted).then(taint));
+        let labels = if with_label { json!({LOAD_BALANCER_LABEL: "karpenter"}) } else { json!({}) };
+        let patch = Patch::Merge(json!({
+            "metadata": {"resourceVersion": stored.resource_version(), "labels": labels},
+            "spec": {"taints": taints},
+        }));
+        let status = match nodes.patch(stored.name(), &PatchParams::default(), &patch).await {
+            Ok(_) => return Ok(()),
+            Err(kube::Error::Api(status)) => status,
+            Err(error) => return Err(message(error)),
+        };
+        let wait = status.details.as_ref().map_or(0, |details| details.retry_after_seconds);
+        if status.code == 429 && wait > 0 && told_to_wait < RETRIES {
+            told_to_wait += 1;
+            sleep(Duration::from_secs(wait.into())).await;
+        } else if !status.message.contains("the object has been modified") {
+            return Err(status.message);
+        }
     }
 }
 

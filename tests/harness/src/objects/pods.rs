@@ -269,7 +269,7 @@ impl Cluster {
         self.patch_pod_status(pod, json!({"conditions": [scheduled]})).await;
     }
 
-    async fn patch_pod_status(&self, pod: &Pod, status: Value) {
+    pub async fn patch_pod_status(&self, pod: &Pod, status: Value) {
         let (pods, patch) = (api_of(self.client(), pod), Patch::Merge(json!({"status": status})));
         pods.patch_status(pod.name(), &PatchParams::default(), &patch).await.expect("set a status");
     }
