@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, Pod};
-use lastcall_tests::{Cluster, Named, PodBuilder, Route, eventually, refusal, until};
+use lastcall_tests::{Cluster, Named, PodBuilder, Route, refusal, until};
 use serde_json::json;
 use tokio::time::sleep;
 

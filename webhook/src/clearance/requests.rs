@@ -36,6 +36,8 @@ pub struct GateRequest<'a> {
     pub way: &'a Way,
     pub next: NextStep,
     pub window: Duration,
+    /// Since the remover's first try, which is when it last looked at the node.
+    pub tried_for: Duration,
     pub timeout: Duration,
     pub requester: &'a str,
 }
@@ -162,7 +164,8 @@ impl Requests {
             NextStep::Terminates | NextStep::Drains => None,
         };
         gate.asked_by = self.member.with(|member, _| member.name().map(str::to_owned));
-        gate.asked_at_second = Some(Timestamp::now().as_second());
+        gate.asked_at_second =
+            (Timestamp::now().checked_sub(request.tried_for).ok()).map(Timestamp::as_second);
 
         // It must close the node until the taint does, but no longer than a taint left behind would.
         let (config, timeout) = (&self.member.config, request.timeout.min(LONGEST_TTL));

@@ -110,6 +110,7 @@ impl CordonGate {
             way: &Way::Cordon,
             next: NextStep::ListsPods,
             window: Duration::ZERO,
+            tried_for: Duration::ZERO,
             timeout: LONGEST_WAIT + Duration::from_secs(1),
             requester: &review.user,
         });

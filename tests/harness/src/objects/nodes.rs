@@ -161,8 +161,9 @@ impl Cluster {
         node: &Node,
         change: impl Fn(&mut Vec<Taint>),
     ) -> kube::Result<Node> {
-        // As Cluster Autoscaler does.
+        // As Cluster Autoscaler and client-go do.
         let deadline = Instant::now() + Duration::from_secs(5);
+        let mut told_to_wait = 0;
         loop {
             let mut node = self.nodes().get(node.name()).await?;
             change(node.spec.get_or_insert_default().taints.get_or_insert_default());
@@ -173,6 +174,11 @@ impl Cluster {
                     if status.message.contains("denied the request") {
                         sleep(Duration::from_millis(750)).await;
                     }
+                }
+                Err(kube::Error::Api(status)) if status.code == 429 && told_to_wait < 10 => {
+                    told_to_wait += 1;
+                    let wait = status.details.map_or(0, |details| details.retry_after_seconds);
+                    sleep(Duration::from_secs(wait.into())).await;
                 }
                 result => return result,
             }

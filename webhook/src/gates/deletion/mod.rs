@@ -230,6 +230,7 @@ impl DeletionGate {
             way: &departure.way,
             next: NextStep::CallsCloud,
             window: Duration::ZERO,
+            tried_for: Duration::ZERO,
             timeout: config.commit_bound + GRACE / 2,
             requester: &review.user,
         });

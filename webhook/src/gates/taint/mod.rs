@@ -61,6 +61,7 @@ struct Try<'a> {
     next: NextStep,
     retries: Retries,
     refusals: usize,
+    tried_for: Duration,
     may_ask_again: bool,
     began: Instant,
 }
@@ -118,6 +119,7 @@ impl TaintGate {
             way: &Way::Taint(taint.clone()),
             next: attempt.next,
             window: attempt.next.window(config, attempt.refusals),
+            tried_for: attempt.tried_for,
             timeout: match attempt.retries {
                 Retries::Never => ONE_TRY,
                 Retries::OnConflict => ALL_TRIES,
@@ -177,6 +179,7 @@ impl TaintGate {
             words: Wording { node: name, key: &taint.key, enforced: node.enforced },
             next: NextStep::after_taint(&self.member.config, remover, program.as_deref()),
             retries,
+            tried_for,
             refusals: refusals.max(tries.earlier_refusals(node, retries.come_within(), now.moment)),
             may_ask_again: node.enforced && retries.would_ask_again(taint, tried_for, now.wall),
             began,
