@@ -8,6 +8,7 @@ mod crd;
 mod event;
 pub mod list;
 mod member;
+mod outline;
 mod record;
 
 pub use canary::*;
@@ -15,4 +16,5 @@ pub use clearance::*;
 pub use crd::*;
 pub use event::*;
 pub use member::*;
+pub use outline::*;
 pub use record::*;

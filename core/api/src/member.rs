@@ -41,6 +41,8 @@ pub struct MemberInfo {
     pub unreadable_nodes: Vec<String>,
     /// Why it cannot stamp or label nodes, if it cannot.
     pub marking_error: Option<String>,
+    /// The name on its pages of the record.
+    pub record_writer: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

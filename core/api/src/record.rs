@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::CustomResource;
+use lastcall_rules::fate::{EndedBy, PodOutcome, Prediction};
 use lastcall_rules::loss::Cause;
 use lastcall_rules::text::plain;
 use lastcall_rules::{Pod, PodId};
@@ -38,13 +39,13 @@ pub struct RecordPage {
     /// When the stretch began.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub from: Timestamp,
-    /// When the page was last written.
+    /// When it ended, or the page was last written. The replica could see throughout.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub until: Timestamp,
     /// Whether nothing more will be added.
     #[serde(default)]
     pub closed: bool,
-    /// Whether the replica saw evictions, which takes the eviction gate.
+    /// Whether the replica saw evictions, which takes the eviction webhook.
     #[serde(default)]
     pub sees_evictions: bool,
     /// Whether entries were left out, because they could not be written fast enough.
@@ -66,6 +67,10 @@ pub struct RecordEntry {
     /// The last time that it happened.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub time: Timestamp,
+    /// The first time, if it happened more than once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub first: Option<Timestamp>,
     /// How often it happened.
     #[schemars(range(min = 0, max = 4_294_967_295_u32))]
     pub count: u32,
@@ -90,7 +95,7 @@ pub struct RecordEntry {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub reason: Option<Reason>,
-    /// Why pods were lost.
+    /// Why the first of its pods was lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub cause: Option<Cause>,
@@ -121,6 +126,8 @@ pub enum Happening {
     EvictionHeld,
     JobFinished,
     PodEvicted,
+    /// For a pod that neither finished nor was evicted.
+    WaitEnded,
     StuckTaint,
     NodeRemoved,
     PodLost,
@@ -130,9 +137,7 @@ pub enum Happening {
 }
 
 /// A pod, which may be long gone.
-#[derive(
-    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
-)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RecordedPod {
     /// The pod's namespace.
     pub namespace: String,
@@ -141,12 +146,49 @@ pub struct RecordedPod {
     /// What controls it, such as Deployment/web.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<String>,
+    /// The pod's UID. A pod whose creation was refused has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uid: Option<String>,
+    /// What became of it. lastcall 0.2 did not write this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fate: Option<Fate>,
 }
 
-impl Happening {
-    /// Whether the pods that it concerns were kept from dying with the node.
-    pub fn saves_pods(self) -> bool {
-        matches!(self, Self::BindingRejected | Self::ScaleDownAborted | Self::DeletionHeld)
+/// What one replica saw become of a pod in one scale-down.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Fate {
+    /// How it ended. Absent until that is seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub outcome: Option<PodOutcome>,
+    /// Why it was evicted or deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub ended_by: Option<EndedBy>,
+    /// Why it was lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub cause: Option<Cause>,
+    /// In audit mode, what enforcement would have made of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub prediction: Option<Prediction>,
+    /// Whether lastcall saved it or, with a prediction, would have.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub saved: bool,
+}
+
+impl RecordedPod {
+    pub fn with(self, fate: Fate) -> Self {
+        Self { fate: Some(fate), ..self }
+    }
+
+    /// Its namespace and name. One owner's refused creations count as one pod, under the owner.
+    pub fn key(&self) -> (&str, &str) {
+        let is_refused = self.fate.is_some_and(|fate| fate.outcome == Some(PodOutcome::KeptOff));
+        let owner = self.owner.as_ref().filter(|_| is_refused && self.uid.is_none());
+        (&self.namespace, owner.unwrap_or(&self.name))
     }
 }
 
@@ -155,6 +197,7 @@ impl RecordEntry {
         Self {
             kind,
             time,
+            first: None,
             count: 1,
             node: plain(node, 253),
             node_uid: None,
@@ -180,13 +223,27 @@ impl RecordEntry {
 
 impl From<&PodId> for RecordedPod {
     fn from(pod: &PodId) -> Self {
-        Self { namespace: plain(&pod.namespace, 63), name: plain(&pod.name, 253), owner: None }
+        let uid = pod.uid.as_deref().filter(|uid| !uid.is_empty()).map(|uid| plain(uid, 64));
+        Self {
+            namespace: plain(&pod.namespace, 63),
+            name: plain(&pod.name, 253),
+            uid,
+            ..Self::default()
+        }
     }
 }
 
 impl From<&BlockingPod> for RecordedPod {
     fn from(pod: &BlockingPod) -> Self {
-        Self { namespace: plain(&pod.namespace, 63), name: plain(&pod.name, 253), owner: None }
+        let (namespace, name) = (pod.namespace.as_str().into(), pod.name.as_str().into());
+        Self::from(&PodId { namespace, name, uid: pod.uid.as_deref().map(Into::into) })
+    }
+}
+
+impl From<&RecordedPod> for PodId {
+    fn from(pod: &RecordedPod) -> Self {
+        let (namespace, name) = (pod.namespace.as_str().into(), pod.name.as_str().into());
+        Self { namespace, name, uid: pod.uid.as_deref().map(Into::into) }
     }
 }
 

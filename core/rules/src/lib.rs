@@ -5,6 +5,7 @@ mod checks;
 pub mod config;
 pub mod deletion_gate;
 pub mod departure;
+pub mod fate;
 pub mod history;
 pub mod identity;
 pub mod ledger;

@@ -1,24 +1,35 @@
 //! Why pods died with their node, and what would have saved them.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Node, TaintKeys};
+use crate::config::Namespace;
+use crate::fate::{PodOutcome, Prediction};
+use crate::outlook::{Around, Arrival, Death, Neighbours};
+use crate::{Config, Departure, Outlook, Pod, Removed, outlook};
 
-/// What the node had when it was removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cleared {
-    Not,
-    ByGate,
-    Fully,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Where two replicas give different ones, the first knew more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Cause {
     /// The machine was taken away, as a spot instance is.
     Interrupted,
+    /// lastcall let it onto the closed node on purpose.
+    Insisted,
+    /// The remover stopped waiting for its held eviction.
+    GaveUp,
     AuditMode,
+    /// Nothing drained the node.
     Unasked,
-    /// A scale-down taint is there, and no verdict was.
+    Ungated,
+    /// The drain leaves it behind, and the deletion gate is off.
+    LeftBehind,
+    /// It came after the drain's list, by a way that no gate guards.
+    Unguarded,
+    /// It was still shutting down.
+    CutShort,
+    /// It could not be evicted before the limit.
+    Overdue,
+    /// The deletion gate should have held the node.
     Unchecked,
     LeftToDrain,
     FailedOpen,
@@ -27,20 +38,118 @@ pub enum Cause {
     Other,
 }
 
-impl Cause {
-    pub fn of(node: &Node, keys: &TaintKeys, cleared: Cleared) -> Self {
-        match cleared {
-            Cleared::Fully => Self::FailedOpen,
-            _ if node.is_going_anyway(keys) => Self::Interrupted,
-            Cleared::ByGate => Self::LeftToDrain,
-            Cleared::Not if node.taints.is_empty() => Self::Unasked,
-            Cleared::Not if node.enforced => Self::Unchecked,
-            Cleared::Not => Self::AuditMode,
-        }
-    }
+/// What an observer knows of a pod besides the pod.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Known {
+    pub namespace: Namespace,
+    /// The placement gate let it onto the closed node.
+    pub let_in: bool,
+    /// Its eviction was held.
+    pub held: bool,
+    /// The node had a caller's clearance.
+    pub cleared: bool,
+}
 
+/// The death of one pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loss {
+    pub cause: Cause,
+    /// Only for a node in audit mode.
+    pub prediction: Option<Prediction>,
+    /// Enforcement would have saved it.
+    pub saved: bool,
+}
+
+/// Whether the pod dies without lastcall or, being a job, is evicted.
+pub fn is_at_risk(
+    config: &Config,
+    departure: &Departure,
+    pod: &Pod,
+    arrival: Option<Arrival>,
+    now: Timestamp,
+) -> bool {
+    let around = Around { arrival, ..Around::default() };
+    match outlook(config, &departure.with_enforcement(false), pod, around, now) {
+        Outlook::Dies(_) => true,
+        // Nothing is draining a node that has lapsed.
+        Outlook::Evicted(_) => is_job(pod) && !departure.lapsed,
+        _ => false,
+    }
+}
+
+/// Whether an eviction throws its work away.
+pub fn is_job(pod: &Pod) -> bool {
+    pod.metadata.annotations.let_finish.is_some() || (pod.runs_to_completion() && !pod.is_helper())
+}
+
+impl Loss {
+    /// For a workload pod that was on the node when that was deleted.
+    pub fn of(config: &Config, removed: &Removed, pod: &Pod, known: Known, now: Timestamp) -> Self {
+        let Removed { node, departure } = removed;
+        let is_audited = !node.enforced && !known.cleared;
+        let dies = |cause| Self {
+            cause,
+            prediction: is_audited.then_some(Prediction::Dies),
+            saved: false,
+        };
+        let Some(departure) = departure else {
+            return dies(if node.is_lost(now) { Cause::Interrupted } else { Cause::Unasked });
+        };
+        let (enforcing, arrival) =
+            (departure.with_enforcement(true), arrival(departure, pod, known));
+        let neighbours = Neighbours { any_workload: true, waited_until: None };
+        let around = Around { arrival, namespace: known.namespace, neighbours };
+        let outlook = outlook(config, &enforcing, pod, around, now);
+        // A node that was not being deleted did not go by its remover's termination.
+        let is_gated = node.deleting && enforcing.is_gated_at_termination(config);
+        let would_be = |prediction, saved| Self {
+            cause: if departure.interrupted { Cause::Interrupted } else { Cause::AuditMode },
+            prediction: Some(prediction),
+            saved,
+        };
+        let cause = match outlook {
+            Outlook::KeptOff if is_audited => return would_be(Prediction::KeptOff, true),
+            _ if departure.interrupted => Cause::Interrupted,
+            Outlook::WaitedFor(_) if is_audited && is_gated => {
+                return would_be(Prediction::WaitedFor, true);
+            }
+            Outlook::Evicted(eviction) if is_audited && is_gated && eviction.by_lastcall => {
+                return would_be(Prediction::Evicted, PodOutcome::Evicted.saves(is_job(pod)));
+            }
+            Outlook::Dies(Death::Insisted) if !known.cleared => Cause::Insisted,
+            Outlook::Terminating => Cause::CutShort,
+            _ if known.cleared => Cause::FailedOpen,
+            Outlook::Dies(Death::LeftBehind) if node.ungated => Cause::Ungated,
+            Outlook::Dies(Death::LeftBehind) => Cause::LeftBehind,
+            Outlook::Dies(Death::Missed) => Cause::Unguarded,
+            Outlook::Dies(_) => Cause::Unasked,
+            Outlook::KeptOff => Cause::FailedOpen,
+            _ if is_gated && now >= departure.limit_ends(config) => Cause::Overdue,
+            _ if is_gated && !is_audited => Cause::Unchecked,
+            _ if known.held => Cause::GaveUp,
+            _ => Cause::LeftToDrain,
+        };
+        dies(cause)
+    }
+}
+
+/// `None` for a pod that was there when the node closed. A pod's time is in whole seconds, so one
+/// from the same second is taken to have been.
+fn arrival(departure: &Departure, pod: &Pod, known: Known) -> Option<Arrival> {
+    if known.let_in {
+        return Some(Arrival::Companion);
+    }
+    pod.arrived_at().filter(|at| *at > departure.since)?;
+    Some(match (pod.metadata.pinned, &pod.metadata.labels.companion_of) {
+        (false, _) => Arrival::Binding,
+        (true, None) => Arrival::Created,
+        (true, Some(_)) => Arrival::Companion,
+    })
+}
+
+impl Cause {
     pub fn is_preventable(self) -> bool {
-        self != Self::Interrupted
+        !matches!(self, Self::Interrupted | Self::Insisted)
     }
 
     pub fn advice(self) -> &'static str {
@@ -49,21 +158,50 @@ impl Cause {
                 "The machine was interrupted, which nothing can stop. Run work that cannot be \
                  restarted on machines that are not interrupted"
             }
+            Self::Insisted => {
+                "The pod needed this very node, so lastcall let it in on purpose after the node \
+                 had closed"
+            }
+            Self::GaveUp => {
+                "Its eviction was held, and the remover did not wait. Raise the remover's drain \
+                 timeout, or set letFinish.limit or letFinish.cordonLimit below it"
+            }
             Self::AuditMode => "The node was in audit mode. Set mode=enforce, or widen enforceOn",
             Self::Unasked => {
-                "The node had no clearance. Have whatever removed it ask lastcall first"
+                "The node was not drained, and had no clearance. Drain it first, or remove it \
+                 with `kubectl lastcall remove --drain`"
+            }
+            Self::Ungated => {
+                "The drain left the pod behind, and the node was annotated \
+                 lastcall.internal/ungated. Without that annotation, lastcall holds the node"
+            }
+            Self::LeftBehind => {
+                "The pod tolerates the remover's taint, so the drain left it behind. Set \
+                 deletionGate.enabled=true"
+            }
+            Self::Unguarded => {
+                "The pod landed after the drain had begun, and lastcall was not guarding it. Do \
+                 not exempt its namespace, and keep cordonGate.enabled=true"
+            }
+            Self::CutShort => {
+                "The pod was still shutting down. Have the remover wait for it, or shorten its \
+                 terminationGracePeriodSeconds"
+            }
+            Self::Overdue => {
+                "The pod was not evicted within the limit, as happens under a disruption budget. \
+                 Loosen the budget, or raise letFinish.limit"
             }
             Self::Unchecked => {
-                "The node had no clearance, though it was tainted. It was ungated, was being \
-                 deleted already, or got no verdict in time: run `kubectl lastcall doctor`"
+                "The deletion gate did not hold the node. Raise the NodePool's \
+                 terminationGracePeriod if it has one, and run `kubectl lastcall doctor`"
             }
             Self::LeftToDrain => {
-                "The node had a clearance from the taint gate, which leaves the pods that the \
-                 autoscaler knew of to its drain. Check that drain"
+                "The node was removed before its drain had evicted the pod. Have the remover wait \
+                 for its drain, or remove the node with `kubectl lastcall remove --drain`"
             }
             Self::FailedOpen => {
-                "The node had a clearance, so the pod was exempt or its placement failed open. Run \
-                 `kubectl lastcall doctor`, and consider strict mode"
+                "The node was closed, so the pod was exempt or was placed while lastcall could not \
+                 answer. Run `kubectl lastcall doctor`, and consider strict=true"
             }
             Self::Other => "Upgrade kubectl-lastcall to see why",
         }

@@ -38,6 +38,9 @@ enum Left {
     Others,
 }
 
+/// Is shown each change to a pod, with whether the pod is gone.
+pub type Observer = Arc<dyn Fn(&Pod, bool) + Send + Sync>;
+
 struct Followed {
     /// `None` until the first list.
     pods: watch::Receiver<Option<Pods>>,
@@ -49,6 +52,7 @@ pub struct NodePods {
     watcher: Watcher,
     lister: Arc<PodLister>,
     supervisor: Supervisor,
+    observer: Observer,
     nodes: Mutex<HashMap<String, Followed>>,
 }
 
@@ -58,8 +62,9 @@ impl NodePods {
         watcher: Watcher,
         lister: Arc<PodLister>,
         supervisor: Supervisor,
+        observer: Observer,
     ) -> Self {
-        Self { member, watcher, lister, supervisor, nodes: Mutex::default() }
+        Self { member, watcher, lister, supervisor, observer, nodes: Mutex::default() }
     }
 
     /// Watches the node's pods for another minute, or until it is open or has no workload.
@@ -135,7 +140,8 @@ impl NodePods {
             }
         };
         let on_node = ListParams::default().fields(&format!("spec.nodeName={node}")).match_any();
-        let (all, store) = (resource::<v1::Pod>(None), PodStore { pods, listed: None });
+        let all = resource::<v1::Pod>(None);
+        let store = PodStore { pods, listed: None, observer: Arc::clone(&self.observer) };
         tokio::select! {
             biased;
             () = is_over => {}
@@ -149,6 +155,7 @@ struct PodStore {
     pods: watch::Sender<Option<Pods>>,
     /// The list under way. The last whole one is used meanwhile.
     listed: Option<Pods>,
+    observer: Observer,
 }
 
 impl PodStore {
@@ -179,6 +186,7 @@ impl Store for PodStore {
     }
 
     fn apply(&mut self, pod: Pod) {
+        (self.observer)(&pod, false);
         self.set(pod.id().to_string(), Some(pod).filter(|pod| !pod.is_finished()));
     }
 
@@ -187,6 +195,7 @@ impl Store for PodStore {
     }
 
     fn delete(&mut self, pod: Pod) {
+        (self.observer)(&pod, true);
         self.set(pod.id().to_string(), None);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_api::{Happening, RecordEntry};
+use lastcall_api::Happening;
 use lastcall_rules::departure::Way;
 use lastcall_rules::marks::{LET_FINISH_ANNOTATION, LetFinish};
 use lastcall_rules::outlook::{Around, Neighbours, Wait, WaitRule};
@@ -28,7 +28,7 @@ use crate::cluster::programs::Programs;
 use crate::cluster::{SharedMember, pods};
 use crate::http::Refusal;
 use crate::recorder::{About, Event, EventReason, Recorder};
-use crate::reports::held::HeldJobs;
+use crate::reports::fates::Fates;
 
 /// For all of an eviction's reads together. The webhook's timeout is 3 s.
 const READ_DEADLINE: Duration = Duration::from_secs(2);
@@ -115,12 +115,12 @@ pub struct EvictionGate {
     pub pods: Arc<NodePods>,
     pub namespaces: Arc<Namespaces>,
     pub programs: Programs,
-    pub held: Arc<HeldJobs>,
+    pub fates: Arc<Fates>,
     pub recorder: Arc<Recorder>,
     pub reported: Reported,
 }
 
-/// The UIDs of the pods whose hold is on record, so that a retry adds nothing to it.
+/// The UIDs of the pods that have had their event, so that a retry writes none.
 pub struct Reported(Cache<String, ()>);
 
 impl Default for Reported {
@@ -239,33 +239,21 @@ impl EvictionGate {
     fn answer(&self, review: &Review<Eviction>, judged: &Judged) -> Answer<Reason> {
         let Judged { pod, departure } = judged;
         let answer = match judged.hold() {
-            Some((departure, wait)) => self.hold(pod, wait, departure.enforced, review.dry_run),
+            Some((departure, wait)) => self.hold(pod, wait, departure, review.dry_run),
             None if departure.is_none() => Reason::NodeNotDraining.into(),
             None => Reason::NotWaitedFor.into(),
         };
         let is_allowed = judged.hold().is_none() || !answer.enforced;
-        if let Some((departure, _)) = departure.as_ref().filter(|_| is_allowed && !review.dry_run) {
-            self.record_eviction(pod, departure, &review.user);
+        if let Some((departure, outlook)) =
+            departure.as_ref().filter(|_| is_allowed && !review.dry_run)
+        {
+            self.fates.evicting(pod, departure, *outlook, Some(&review.user));
         }
         Answer { warning: self.warn_of_annotation(pod, review.dry_run), ..answer }
     }
 
-    /// A disruption budget may yet refuse it.
-    fn record_eviction(&self, pod: &Pod, departure: &Departure, user: &str) {
-        let (name, now) = (&pod.spec.node_name, Timestamp::now());
-        if !pod.is_terminating() && self.member.config.workload.is_workload(pod, now) {
-            self.held.evicted(&pod.id());
-            let message = format!("the eviction of pod {} from node {name} was allowed", pod.id());
-            let entry = RecordEntry {
-                requester: Some(plain(user, 256)),
-                taint: departure.taint().map(|taint| taint.key.clone()),
-                ..RecordEntry::new(Happening::PodEvicted, name, &message, now)
-            };
-            self.recorder.record.note(entry.about([pod.into()], 1));
-        }
-    }
-
-    fn hold(&self, pod: &Pod, wait: Wait, enforced: bool, dry_run: bool) -> Answer<Reason> {
+    fn hold(&self, pod: &Pod, wait: Wait, departure: &Departure, dry_run: bool) -> Answer<Reason> {
+        let enforced = departure.enforced;
         let (id, node, Wait { until, rule }) = (pod.id(), &pod.spec.node_name, wait);
         let owner =
             pod.controller().map(|owner| plain(&format!(" of {} {}", owner.kind, owner.name), 320));
@@ -284,18 +272,15 @@ impl EvictionGate {
                 format!("lastcall would have held this eviction, but is in audit mode: {why}");
             Answer::audited(reason, &message)
         };
-        if !dry_run && self.reported.0.entry_by_ref(&pod.metadata.uid).or_default().is_fresh() {
+        let is_new = || match reason {
+            Reason::JobRunning => self.fates.held(Happening::EvictionHeld, pod, departure, until),
+            _ => self.reported.0.entry_by_ref(&pod.metadata.uid).or_default().is_fresh(),
+        };
+        if !dry_run && is_new() {
             let event =
                 Event::new(EventReason::EvictionHeld, About::Pod(id), node, &answer.message);
             let event = Event { advisory: !enforced, until: Some(until), ..event };
-            if reason == Reason::NeededByJob {
-                self.recorder.events.push(event, None);
-                return answer;
-            }
-            if enforced {
-                self.held.hold(&pod.id(), node, until);
-            }
-            self.recorder.report(event, [pod.into()], 1);
+            self.recorder.events.push(event, None);
         }
         answer
     }

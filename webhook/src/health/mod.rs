@@ -86,6 +86,7 @@ impl Health {
             unplaced_pods: self.unplaced.longest(self.member.moment()),
             held_jobs: waiting.longest,
             held_job_count: waiting.jobs,
+            record_writer: self.recorder.record.writer.clone(),
             marking_error: self.marker.error(),
             ..MemberInfo::default()
         };

@@ -44,6 +44,7 @@ pub struct Metrics {
     pub clearances_revoked: Counter,
     pub pods_saved: Counter,
     pub jobs_finished: Counter,
+    pub jobs_evicted_at_limit: Counter,
     pub node_hold_seconds: Counter,
     pub events_written: Counter,
     pub events_dropped: Counters<1>,
@@ -93,6 +94,7 @@ impl Metrics {
             clearances_revoked: Counter::default(),
             pods_saved: Counter::default(),
             jobs_finished: Counter::default(),
+            jobs_evicted_at_limit: Counter::default(),
             node_hold_seconds: Counter::default(),
             events_written: Counter::default(),
             events_dropped: Family::default(),
@@ -178,6 +180,12 @@ impl Metrics {
             "jobs_finished",
             "Jobs that finished while they were waited for",
             &self.jobs_finished,
+        );
+        add(
+            r,
+            "jobs_evicted_at_limit",
+            "Jobs that were evicted because their wait ran out",
+            &self.jobs_evicted_at_limit,
         );
         add(
             r,

@@ -1,11 +1,13 @@
 //! The one place where a decision becomes an event, a metric, a log line and an entry in the record.
 
+mod aborts;
 mod events;
 pub mod metrics;
 mod pages;
 mod queue;
 mod record;
 mod streaks;
+mod tally;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -14,7 +16,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use lastcall_api::{
-    BlockingPod, ClearanceKind, NodeClearance, NodeClearanceStatus, Reason, RecordEntry,
+    BlockingPod, ClearanceKind, NodeClearance, NodeClearanceStatus, PodState, Reason, RecordEntry,
     RecordedPod, Verdict,
 };
 use lastcall_rules::history::Retention;
@@ -23,20 +25,25 @@ use lastcall_rules::verdict::PodList;
 use lastcall_rules::{Moment, PodId};
 use tracing::{debug, info, warn};
 
+use self::aborts::{Abort, Aborts};
 use self::events::Events;
 use self::metrics::{Decision, GateMetrics, Metrics};
 pub use self::queue::{About, Event, EventReason, Once};
 use self::record::Record;
 use self::streaks::Streaks;
+use self::tally::Tally;
+use crate::cluster::SharedMember;
 use crate::cluster::api::Lane;
 
 const MAX_LOGGED_BYTES: usize = 512;
 
 pub struct Recorder {
-    pub metrics: Metrics,
-    pub events: Events,
+    pub metrics: Arc<Metrics>,
+    pub events: Arc<Events>,
     pub record: Record,
     pub streaks: Streaks,
+    aborts: Aborts,
+    tally: Tally,
 }
 
 /// A gate's answer to one review.
@@ -87,13 +94,44 @@ impl Admission<'_> {
 
 impl Recorder {
     pub fn new(sees_evictions: bool) -> Self {
-        let metrics = Metrics::new();
-        let record = Record::new(sees_evictions, metrics.pods_saved.clone());
-        Self { events: Events::new(&metrics), record, metrics, streaks: Streaks::new() }
+        let metrics = Arc::new(Metrics::new());
+        let events = Arc::new(Events::new(&metrics));
+        Self {
+            tally: Tally::new(Arc::clone(&metrics), Arc::clone(&events)),
+            record: Record::new(sees_evictions),
+            streaks: Streaks::new(),
+            aborts: Aborts::default(),
+            metrics,
+            events,
+        }
     }
 
-    pub async fn write_record(self: Arc<Self>, lane: Lane, retention: Retention) -> Infallible {
-        self.record.keep(&lane, retention).await
+    pub async fn write_record(
+        self: Arc<Self>,
+        member: SharedMember,
+        lane: Lane,
+        retention: Retention,
+    ) -> Infallible {
+        tokio::select! {
+            biased;
+            never = self.record.look(&member) => never,
+            never = self.aborts.keep(&lane, &member.config, |entry| self.ended(entry)) => never,
+            never = self.record.keep(&lane, retention) => never,
+        }
+    }
+
+    /// Writes the last events and the rest of the record, for a replica that is leaving.
+    pub async fn flush(&self, member: &SharedMember, lane: &Lane) {
+        for entry in self.aborts.judge(lane, &member.config).await {
+            self.ended(entry);
+        }
+        tokio::join!(self.events.flushed(), self.record.close(lane));
+    }
+
+    /// Records and counts what has become of the entry's pods.
+    pub fn ended(&self, entry: RecordEntry) {
+        entry.pods.iter().for_each(|pod| self.tally.count(pod, &entry.node));
+        self.record.note(entry);
     }
 
     /// Writes the event, and records it for these pods. `count` may be more than they are.
@@ -108,34 +146,41 @@ impl Recorder {
     }
 
     /// A placement of a pod that exists, or is being created, was denied or would have been.
-    pub fn rejection(
-        &self,
-        pod: (&PodId, Option<String>),
-        node: &str,
-        message: &str,
-        advisory: bool,
-        now: Moment,
-    ) {
-        let (pod, owner) = pod;
+    pub fn rejection(&self, id: &PodId, pod: RecordedPod, node: &str, message: &str, now: Moment) {
+        let advisory = pod.fate.is_some_and(|fate| fate.prediction.is_some());
         if !advisory {
-            self.streaks.pod_denied(pod, now);
+            self.streaks.pod_denied(id, now);
         }
-        let event =
-            Event::new(EventReason::BindingRejected, About::Pod(pod.clone()), node, message);
-        self.report(Event { advisory, ..event }, [RecordedPod { owner, ..pod.into() }], 1);
+        let event = Event::new(EventReason::BindingRejected, About::Pod(id.clone()), node, message);
+        let event = Event { advisory, ..event };
+        self.tally.count(&pod, node);
+        self.record.note_denial(event.entry(Timestamp::now()).about([pod], 1));
+        self.events.push(event, None);
     }
 
     /// The taint gate refused by what it could read, so no member will report a verdict.
     pub fn refused_without_verdict(
         &self,
-        node: &str,
+        (node, taint): (&str, &str),
         pods: [&PodList; 2],
         message: &str,
         advisory: bool,
     ) {
         let event = Event::new(EventReason::ScaleDownAborted, About::Node, node, message);
+        let event = Event { advisory, ..event };
         let named = pods.iter().flat_map(|pods| &pods.named).map(RecordedPod::from);
-        self.report(Event { advisory, ..event }, named, pods.iter().map(|pods| pods.count).sum());
+        let entry = RecordEntry { taint: Some(plain(taint, 317)), ..event.entry(Timestamp::now()) };
+        let entry = entry.about(named, pods.iter().map(|pods| pods.count).sum());
+        self.note_verdict(Abort { missed: vec![true; entry.pods.len()], entry });
+        self.events.push(event, None);
+    }
+
+    fn note_verdict(&self, verdict: Abort) {
+        if verdict.entry.pods.is_empty() {
+            self.record.note(verdict.entry);
+        } else if !self.aborts.push(verdict) {
+            self.record.missed_something();
+        }
     }
 
     /// A gate got no verdict at all, so no member will report one.
@@ -244,7 +289,11 @@ impl Recorder {
                 .filter(|_| event.reason != EventReason::ClearanceRevoked),
             ..event.entry(Timestamp::now())
         };
-        self.record.note(entry.about(pods.iter().map(RecordedPod::from), pods.len().max(count)));
+        let entry = entry.about(pods.iter().map(RecordedPod::from), pods.len().max(count));
+        // A gate names only the pods that its remover may have missed. A caller is told of all.
+        let is_missed =
+            |pod: &BlockingPod| spec.taint_gate.is_some() || pod.state == PodState::InFlight;
+        self.note_verdict(Abort { entry, missed: pods.iter().map(is_missed).collect() });
         self.events.push(event, Some(clearance.name_any()));
     }
 

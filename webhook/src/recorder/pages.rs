@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use jiff::{SignedDuration, Timestamp};
-use lastcall_api::{RecordEntry, RecordPage};
+use lastcall_api::{RecordEntry, RecordPage, RecordedPod};
 
 /// Entries and pods on a page. One entry may take it past this.
 const PAGE_WEIGHT: usize = 250;
@@ -13,47 +13,85 @@ const MAX_WAITING: usize = 200;
 /// A repeat within this time is a retry.
 const RETRY_GAP: SignedDuration = SignedDuration::from_mins(10);
 
+/// A replica that has not looked for this long may have missed something.
+const BLIND_AFTER: SignedDuration = SignedDuration::from_secs(3);
+
 pub struct Pages {
     full: VecDeque<RecordPage>,
     current: RecordPage,
     weight: usize,
     has_news: bool,
+    has_looked: bool,
 }
 
 impl Pages {
     pub fn new(first: RecordPage) -> Self {
-        Self { full: VecDeque::new(), current: first, weight: 0, has_news: true }
+        Self { full: VecDeque::new(), current: first, weight: 0, has_news: true, has_looked: false }
     }
 
     pub fn add(&mut self, entry: RecordEntry) {
+        let Err(entry) = self.repeat(entry) else { return };
         self.has_news = true;
-        let repeated = |earlier: &&mut RecordEntry| {
-            (earlier.kind, earlier.advisory, &earlier.node, &earlier.pods, &earlier.clearance)
-                == (entry.kind, entry.advisory, &entry.node, &entry.pods, &entry.clearance)
-                && earlier.node_uid == entry.node_uid
-                && entry.time.duration_since(earlier.time) <= RETRY_GAP
-        };
-        if let Some(earlier) = self.current.entries.iter_mut().rev().find(repeated) {
-            *earlier = RecordEntry { count: earlier.count.saturating_add(1), ..entry };
-            return;
-        }
-        if self.weight >= PAGE_WEIGHT && !self.turn(entry.time) {
+        if self.weight >= PAGE_WEIGHT && !self.turn(self.current.until) {
             self.current.incomplete = true;
             return;
         }
         self.weight += 1 + entry.pods.len();
-        self.current.entries.push(entry);
+        self.current.entries.push(*entry);
     }
 
-    /// The next page to write, if one has changed or `anyway` is set.
-    pub fn due(&mut self, now: Timestamp, anyway: bool) -> Option<RecordPage> {
+    /// Raises the count of the same entry on the current page, or else hands it back.
+    pub fn repeat(&mut self, entry: RecordEntry) -> Result<(), Box<RecordEntry>> {
+        let is_same_pod = |(a, b): (&RecordedPod, &RecordedPod)| {
+            (a.key(), &a.uid, &a.owner, a.fate) == (b.key(), &b.uid, &b.owner, b.fate)
+        };
+        let is_repeated = |earlier: &&mut RecordEntry| {
+            (earlier.kind, earlier.advisory, &earlier.node, &earlier.node_uid, &earlier.clearance)
+                == (entry.kind, entry.advisory, &entry.node, &entry.node_uid, &entry.clearance)
+                && earlier.pods.len() == entry.pods.len()
+                && earlier.pods.iter().zip(&entry.pods).all(is_same_pod)
+                && entry.time.duration_since(earlier.time) <= RETRY_GAP
+        };
+        let Some(earlier) = self.current.entries.iter_mut().rev().find(is_repeated) else {
+            return Err(Box::new(entry));
+        };
+        let (count, first) =
+            (earlier.count.saturating_add(1), earlier.first.or(Some(earlier.time)));
+        (*earlier, self.has_news) = (RecordEntry { first, count, ..entry }, true);
+        Ok(())
+    }
+
+    /// The replica can see now. No page covers a time in which it could not, so after one a new
+    /// page begins, and this says true.
+    pub fn looked(&mut self, now: Timestamp) -> bool {
+        let was_blind = now.duration_since(self.current.until) > BLIND_AFTER;
+        if !std::mem::replace(&mut self.has_looked, true) {
+            (self.current.from, self.has_news) = (now, true);
+        } else if was_blind && !self.turn(now) {
+            self.current.incomplete = true;
+        }
+        self.current.until = now;
         if now.duration_since(self.current.from) >= PAGE_SPAN {
             self.turn(now);
         }
+        was_blind
+    }
+
+    /// Something that has just happened will not be on record.
+    pub fn missed_something(&mut self, now: Timestamp) {
+        let before = now - BLIND_AFTER * 2;
+        if before < self.current.from {
+            (self.current.incomplete, self.has_news) = (true, true);
+        } else {
+            self.current.until = self.current.until.min(before);
+        }
+    }
+
+    /// The next page to write, if one has changed or `anyway` is set.
+    pub fn due(&mut self, anyway: bool) -> Option<RecordPage> {
         if let Some(page) = self.full.front() {
             return Some(page.clone());
         }
-        self.current.until = now;
         (std::mem::take(&mut self.has_news) || anyway).then(|| self.current.clone())
     }
 
@@ -70,19 +108,16 @@ impl Pages {
         (self.current.closed, self.has_news) = (true, true);
     }
 
-    fn turn(&mut self, now: Timestamp) -> bool {
+    /// Closes the current page, and begins the next at this time.
+    fn turn(&mut self, from: Timestamp) -> bool {
         if self.full.len() >= MAX_WAITING {
             return false;
         }
         let entries = std::mem::take(&mut self.current.entries);
-        self.full.push_back(RecordPage {
-            entries,
-            until: now,
-            closed: true,
-            ..self.current.clone()
-        });
+        self.full.push_back(RecordPage { entries, closed: true, ..self.current.clone() });
         let number = self.current.number.saturating_add(1);
-        self.current = RecordPage { number, from: now, incomplete: false, ..self.current.clone() };
+        self.current =
+            RecordPage { number, from, until: from, incomplete: false, ..self.current.clone() };
         (self.weight, self.has_news) = (0, true);
         true
     }
@@ -102,9 +137,8 @@ mod tests {
         RecordEntry::new(Happening::BindingRejected, &node.to_string(), "", at(minute))
     }
 
-    fn written(pages: &mut Pages, minute: i64) -> Vec<RecordPage> {
-        std::iter::from_fn(|| pages.due(at(minute), false).inspect(|page| pages.written(page)))
-            .collect()
+    fn written(pages: &mut Pages) -> Vec<RecordPage> {
+        std::iter::from_fn(|| pages.due(false).inspect(|page| pages.written(page))).collect()
     }
 
     #[test]
@@ -114,12 +148,12 @@ mod tests {
             pages.add(denial(1, minute));
         }
 
-        let entries = written(&mut pages, 31).remove(0).entries;
+        let entries = written(&mut pages).remove(0).entries;
 
         let found: Vec<_> = entries.iter().map(|entry| (entry.time, entry.count)).collect();
         assert_eq!(found, [(at(20), 3), (at(31), 1)]);
-        assert_eq!(pages.due(at(32), false), None);
-        assert_eq!(pages.due(at(32), true).unwrap().until, at(32));
+        assert_eq!(pages.due(false), None);
+        assert!(pages.due(true).is_some());
     }
 
     #[test]
@@ -127,7 +161,7 @@ mod tests {
         let mut pages = Pages::new(RecordPage::default());
         (0..51_000).for_each(|node| pages.add(denial(node, 1)));
 
-        let all = written(&mut pages, 2);
+        let all = written(&mut pages);
 
         assert_eq!(all.len(), 201);
         assert!(all.iter().all(|page| page.entries.len() == 250));
@@ -138,12 +172,28 @@ mod tests {
     #[test]
     fn a_page_that_filled_while_it_was_being_written_is_written_again() {
         let mut pages = Pages::new(RecordPage::default());
-        let being_written = pages.due(at(0), false).unwrap();
+        let being_written = pages.due(false).unwrap();
         (0..251).for_each(|node| pages.add(denial(node, 1)));
         pages.written(&being_written);
 
-        let sizes: Vec<_> = written(&mut pages, 7 * 60).iter().map(|p| p.entries.len()).collect();
+        let sizes: Vec<_> = written(&mut pages).iter().map(|p| p.entries.len()).collect();
 
-        assert_eq!(sizes, [250, 1, 0]);
+        assert_eq!(sizes, [250, 1]);
+    }
+
+    #[test]
+    fn no_page_covers_a_time_in_which_the_replica_did_not_look_or_missed_something() {
+        let (mut pages, second) = (Pages::new(RecordPage::default()), Timestamp::from_second);
+        for now in (10..=20).chain(40..=60) {
+            pages.looked(second(now).unwrap());
+            if now == 55 {
+                pages.missed_something(second(now).unwrap());
+            }
+        }
+
+        let span = |page: &RecordPage| (page.from.as_second(), page.until.as_second());
+        let spans: Vec<_> = written(&mut pages).iter().map(span).collect();
+
+        assert_eq!(spans, [(10, 20), (40, 49), (56, 60)]);
     }
 }

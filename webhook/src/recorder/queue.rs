@@ -19,6 +19,8 @@ enum Class {
     Routine,
     /// One for each try at a pod.
     Frequent,
+    /// One for each pod whose end is counted.
+    Counted,
 }
 
 impl Class {
@@ -42,6 +44,9 @@ pub enum EventReason {
     ClearanceUnreadable,
     WorkloadLost,
     PodLost,
+    PodSaved,
+    JobFinished,
+    JobEvictedAtLimit,
 }
 
 impl EventReason {
@@ -49,7 +54,12 @@ impl EventReason {
     pub fn is_normal(self) -> bool {
         matches!(
             self,
-            Self::ScaleDownCleared | Self::DeletionHeld | Self::EvictionHeld | Self::PodSteered
+            Self::ScaleDownCleared
+                | Self::DeletionHeld
+                | Self::EvictionHeld
+                | Self::PodSteered
+                | Self::PodSaved
+                | Self::JobFinished
         )
     }
 }
@@ -84,15 +94,11 @@ impl Event {
             EventReason::ScaleDownAborted => Happening::ScaleDownAborted,
             EventReason::ScaleDownCleared => Happening::ScaleDownCleared,
             EventReason::ScaleDownUnverified => Happening::ScaleDownUnverified,
-            EventReason::DeletionHeld => Happening::DeletionHeld,
-            EventReason::EvictionHeld => Happening::EvictionHeld,
             EventReason::PodSteered => Happening::PodSteered,
             EventReason::StuckTaint => Happening::StuckTaint,
             EventReason::ClearanceRevoked => Happening::ClearanceRevoked,
             EventReason::WorkloadLost | EventReason::PodLost => Happening::PodLost,
-            EventReason::AnnotationNotUnderstood | EventReason::ClearanceUnreadable => {
-                Happening::Other
-            }
+            _ => Happening::Other,
         };
         let entry = RecordEntry::new(kind, &self.node, &self.message, now);
         RecordEntry { advisory: self.advisory, until: self.until, ..entry }
@@ -106,6 +112,9 @@ impl Event {
             }
             EventReason::ScaleDownCleared => Class::Routine,
             EventReason::PodLost => Class::LostPod,
+            EventReason::PodSaved | EventReason::JobFinished | EventReason::JobEvictedAtLimit => {
+                Class::Counted
+            }
             _ => Class::Important,
         }
     }

@@ -1,42 +1,42 @@
 //! Writes the record that outlives events, away from the request path, and prunes it.
 
 use std::convert::Infallible;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams, Preconditions};
 use kube::core::{PartialObjectMeta, Request};
-use lastcall_api::{
-    Happening, RECORD_HEARTBEAT, RecordEntry, RecordPage, RecordedPod, ScaleDownRecord,
-};
-use lastcall_rules::PodId;
+use lastcall_api::{Outline, RECORD_HEARTBEAT, RecordEntry, RecordPage, ScaleDownRecord};
 use lastcall_rules::history::{Ended, Retention};
-use moka::future::Cache;
-use prometheus_client::metrics::counter::Counter;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
 use serde::de::IgnoredAny;
-use tokio::time::{Instant, sleep};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::pages::Pages;
+use crate::cluster::SharedMember;
 use crate::cluster::api::{ApiError, Lane, MAX_ANSWER_BYTES, Outage, resource};
-use crate::cluster::pods;
 use crate::sync::lock;
 
 /// News waits this long, so that a burst of it is one write.
 const PAUSE: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 const PRUNE_EVERY: Duration = Duration::from_mins(10);
-const PODS_REMEMBERED: u64 = 5000;
-const REMEMBERED_FOR: Duration = Duration::from_hours(6);
-const LOOK_UPS_PER_PAGE: usize = 40;
-/// With this, a list of the pages' metadata is enough to prune them.
-const UNTIL_ANNOTATION: &str = lastcall_api::EVENT_UNTIL_ANNOTATION;
+const DENIALS_REMEMBERED: u64 = 5000;
+/// A pod that is still denied after this long is noted again, so that `--since 1h` shows it.
+const DENIAL_REMEMBERED_FOR: Duration = Duration::from_hours(1);
 
 pub struct Record {
+    pub writer: String,
     pages: Mutex<Pages>,
-    /// A verdict names pods without their owners.
-    owners: Cache<RecordedPod, Option<String>>,
-    saved: moka::sync::Cache<(String, String), ()>,
-    pods_saved: Counter,
+    /// The pods and nodes whose denial is on some page, by hash.
+    denied: Cache<u64, ()>,
+    hasher: RandomState,
+    /// Readers take a running replica to have seen everything, so they must hear of a gap at once.
+    has_gap: Notify,
     /// Held during a write, so that an older version of a page never follows a newer one.
     writing: tokio::sync::Mutex<()>,
 }
@@ -46,33 +46,52 @@ fn records() -> Request {
 }
 
 impl Record {
-    pub fn new(sees_evictions: bool, pods_saved: Counter) -> Self {
-        let writer = format!("{:016x}", rand::random::<u64>());
-        let first =
-            RecordPage { writer, from: Timestamp::now(), sees_evictions, ..RecordPage::default() };
+    pub fn new(sees_evictions: bool) -> Self {
+        let (writer, now) = (format!("{:016x}", rand::random::<u64>()), Timestamp::now());
+        let first = RecordPage { from: now, until: now, sees_evictions, ..RecordPage::default() };
         Self {
-            pages: Mutex::new(Pages::new(first)),
-            owners: Cache::builder()
-                .max_capacity(PODS_REMEMBERED)
-                .time_to_idle(REMEMBERED_FOR)
+            pages: Mutex::new(Pages::new(RecordPage { writer: writer.clone(), ..first })),
+            writer,
+            denied: Cache::builder()
+                .max_capacity(DENIALS_REMEMBERED)
+                .eviction_policy(EvictionPolicy::lru())
+                .time_to_live(DENIAL_REMEMBERED_FOR)
                 .build(),
-            saved: moka::sync::Cache::builder()
-                .max_capacity(PODS_REMEMBERED)
-                .time_to_idle(REMEMBERED_FOR)
-                .build(),
-            pods_saved,
+            hasher: RandomState::new(),
+            has_gap: Notify::new(),
             writing: tokio::sync::Mutex::default(),
         }
     }
 
     pub fn note(&self, entry: RecordEntry) {
-        if entry.kind.saves_pods() && !entry.advisory {
-            let is_new = |pod: &&RecordedPod| {
-                self.saved.entry((pod.namespace.clone(), pod.name.clone())).or_default().is_fresh()
-            };
-            self.pods_saved.inc_by(entry.pods.iter().filter(is_new).count() as u64);
-        }
         lock(&self.pages).add(entry);
+    }
+
+    /// A retry raises the entry's count while its page is open, and adds nothing afterwards.
+    pub fn note_denial(&self, entry: RecordEntry) {
+        let pod = entry.pods.first().map(|pod| (pod.key(), &pod.uid));
+        let key = self.hasher.hash_one((&entry.node, entry.advisory, pod));
+        if self.denied.entry(key).or_default().is_fresh() {
+            self.note(entry);
+        } else {
+            drop(lock(&self.pages).repeat(entry));
+        }
+    }
+
+    pub fn missed_something(&self) {
+        lock(&self.pages).missed_something(Timestamp::now());
+    }
+
+    /// Covers the time for as long as this replica runs and holds its Lease.
+    pub async fn look(&self, member: &SharedMember) -> Infallible {
+        loop {
+            if member.with(|member, now| member.may_allow(now.moment))
+                && lock(&self.pages).looked(Timestamp::now())
+            {
+                self.has_gap.notify_one();
+            }
+            sleep(LOOK_EVERY).await;
+        }
     }
 
     pub async fn keep(&self, lane: &Lane, retention: Retention) -> Infallible {
@@ -94,7 +113,7 @@ impl Record {
                 Ok(()) => outage.worked(),
                 Err(error) => outage.failed(&error),
             }
-            sleep(PAUSE).await;
+            let _ = timeout(PAUSE, self.has_gap.notified()).await;
         }
     }
 
@@ -109,9 +128,8 @@ impl Record {
         let _turn = self.writing.lock().await;
         let mut last = None;
         loop {
-            let due = lock(&self.pages).due(Timestamp::now(), anyway && last.is_none());
-            let Some(mut page) = due else { return Ok(last) };
-            self.name_owners(lane, &mut page).await;
+            let due = lock(&self.pages).due(anyway && last.is_none());
+            let Some(page) = due else { return Ok(last) };
             write(lane, &page).await.inspect_err(|_| lock(&self.pages).not_written())?;
             lock(&self.pages).written(&page);
             last = Some(page.number);
@@ -120,47 +138,29 @@ impl Record {
             }
         }
     }
-
-    async fn name_owners(&self, lane: &Lane, page: &mut RecordPage) {
-        let unowned = |entry: &&mut RecordEntry| {
-            use Happening::{ClearanceRevoked, DeletionHeld, ScaleDownAborted};
-            matches!(entry.kind, ScaleDownAborted | DeletionHeld | ClearanceRevoked)
-        };
-        let mut look_ups = 0;
-        for pod in page.entries.iter_mut().filter(unowned).flat_map(|entry| &mut entry.pods) {
-            look_ups += usize::from(!self.owners.contains_key(pod));
-            let (namespace, name) = (pod.namespace.as_str().into(), pod.name.as_str().into());
-            let id = PodId { namespace, name, uid: None };
-            let read = async { pods::read(lane, &id).await.ok().flatten()?.owner() };
-            pod.owner = if look_ups <= LOOK_UPS_PER_PAGE {
-                self.owners.get_with_by_ref(pod, read).await
-            } else {
-                self.owners.get(pod).await.flatten()
-            };
-        }
-    }
 }
 
 /// Applying creates the page or replaces it, also if it was pruned meanwhile.
 async fn write(lane: &Lane, page: &RecordPage) -> Result<(), ApiError> {
     let name = format!("{}-{}", page.writer, page.number);
     let mut record = ScaleDownRecord::new(&name, page.clone());
-    record.metadata.annotations = Some([(UNTIL_ANNOTATION.into(), page.until.to_string())].into());
+    record.metadata.annotations = Some(page.annotations());
     let call =
         records().patch(&name, &PatchParams::apply("lastcall").force(), &Patch::Apply(record));
     lane.call::<IgnoredAny>(call).await.map(drop)
 }
 
+/// Pages with a loss on them are the last to make room.
 async fn prune(lane: &Lane, retention: Retention) -> Result<(), ApiError> {
     let mut pages = Vec::new();
     let fetch =
         |params: &ListParams| lane.call_within(records().list_metadata(params), MAX_ANSWER_BYTES);
     let each = |page: Result<PartialObjectMeta<ScaleDownRecord>, _>| {
         if let Ok(PartialObjectMeta { metadata, .. }) = page {
-            let until =
-                metadata.annotations.and_then(|all| all.get(UNTIL_ANNOTATION)?.parse().ok());
-            let at = until.or(metadata.creation_timestamp.map(|time| time.0)).unwrap_or_default();
-            pages.push((metadata.name.unwrap_or_default(), Ended { at, routine: true }));
+            let routine = Outline::stored(&metadata).is_none_or(|outline| !outline.has_losses);
+            let created = metadata.creation_timestamp.as_ref().map(|time| time.0);
+            let at = RecordPage::latest(&metadata).or(created).unwrap_or_default();
+            pages.push((metadata.name.unwrap_or_default(), Ended { at, routine }));
         }
         Ok(())
     };

@@ -1,19 +1,23 @@
 //! Reports the workload that was still on a node when the node was deleted.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use lastcall_api::{Happening, RecordEntry, RecordedPod};
-use lastcall_rules::loss::{Cause, Cleared};
-use lastcall_rules::{Node, Pod, PodId};
+use lastcall_api::{Fate, Happening, RecordEntry, RecordedPod};
+use lastcall_rules::fate::PodOutcome;
+use lastcall_rules::loss::{Cause, Known, Loss};
+use lastcall_rules::{Node, Pod, Removed};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::fates::Fates;
 use crate::clearance::{Clearances, Cover};
 use crate::cluster::SharedMember;
 use crate::cluster::api::ApiError;
+use crate::cluster::namespaces::Namespaces;
 use crate::cluster::pods::{Phases, PodLister};
 use crate::recorder::{About, Event, EventReason, Once, Recorder};
 use crate::supervisor::Supervisor;
@@ -32,8 +36,8 @@ const LISTS_AT_ONCE: usize = 512;
 #[derive(Default)]
 struct Lost {
     count: u64,
-    /// Each with its owner.
-    named: Vec<(PodId, Option<String>)>,
+    /// Each with its loss if the node had no clearance from a caller, and if it had one.
+    named: Vec<(RecordedPod, [Loss; 2])>,
 }
 
 pub struct Losses {
@@ -41,6 +45,8 @@ pub struct Losses {
     pods: Arc<PodLister>,
     clearances: Arc<Clearances>,
     recorder: Arc<Recorder>,
+    namespaces: Arc<Namespaces>,
+    fates: Arc<Fates>,
     supervisor: Supervisor,
     /// A permit for each removed node whose pods have yet to be listed.
     removals: Arc<Semaphore>,
@@ -53,19 +59,33 @@ impl Losses {
         pods: Arc<PodLister>,
         clearances: Arc<Clearances>,
         recorder: Arc<Recorder>,
+        namespaces: Arc<Namespaces>,
+        fates: Arc<Fates>,
         supervisor: Supervisor,
     ) -> Self {
         let (removals, listing) =
             (Arc::new(Semaphore::new(MAX_REMOVALS_WAITING)), Semaphore::new(LISTS_AT_ONCE));
-        Self { member, pods, clearances, recorder, supervisor, removals, listing }
+        Self {
+            member,
+            pods,
+            clearances,
+            recorder,
+            namespaces,
+            fates,
+            supervisor,
+            removals,
+            listing,
+        }
     }
 
-    pub fn node_removed(self: &Arc<Self>, name: &str, node: Node) {
+    pub fn node_removed(self: &Arc<Self>, name: &str, gone: Removed) {
+        let (node, held) = (gone.node.clone(), self.fates.held_on(name));
         self.recorder.streaks.forget_node(name);
         let (removed, noticed) = (self.member.moment(), Timestamp::now());
         let cover = self.clearances.cover(name, &node, removed);
         let Ok(place) = Arc::clone(&self.removals).try_acquire_owned() else {
             self.recorder.metrics.nodes_removed(cover.is_some()).inc();
+            self.recorder.record.missed_something();
             return warn!(
                 node = name,
                 "too many nodes removed at once to look for this one's pods"
@@ -80,7 +100,8 @@ impl Losses {
                 sleep(VERDICT_LAG).await;
                 losses.clearances.cover(&name, &node, removed)
             };
-            let (cover, lost) = tokio::join!(cover, losses.list_with_retries(&name, noticed));
+            let lost = losses.list_with_retries(&name, Arc::new((gone, held)), noticed);
+            let (cover, lost) = tokio::join!(cover, lost);
             losses.recorder.metrics.nodes_removed(cover.is_some()).inc();
             if cover.is_none() {
                 info!(node = name, "node removed without a clearance");
@@ -97,6 +118,7 @@ impl Losses {
                 Ok(lost) if lost.count > 0 => losses.claim(name, &node, lost, cover),
                 Ok(_) => {}
                 Err(error) => {
+                    losses.recorder.record.missed_something();
                     warn!(node = name, error = error.to_string(), "cannot look for lost pods");
                 }
             }
@@ -104,15 +126,29 @@ impl Losses {
         });
     }
 
-    async fn list_with_retries(&self, node: &str, noticed: Timestamp) -> Result<Lost, ApiError> {
-        let (member, name) = (self.member.clone(), node.to_owned());
+    /// `gone` has the UIDs of the pods whose eviction from the node was held.
+    async fn list_with_retries(
+        self: &Arc<Self>,
+        node: &str,
+        gone: Arc<(Removed, HashSet<String>)>,
+        noticed: Timestamp,
+    ) -> Result<Lost, ApiError> {
+        let (losses, name) = (Arc::clone(self), node.to_owned());
         let collect = move |lost: &mut Lost, pod: &Pod| {
+            let (Self { member, namespaces, fates, .. }, (removed, held)) = (&*losses, &*gone);
             let name_is_reused = || member.with(|member, _| member.nodes.get(&name).is_some());
             // Clocks differ, so a pod's time alone must not excuse it: the last pod is the one that matters.
             let was_there = pod.arrived_at().is_none_or(|at| at <= noticed) || !name_is_reused();
             if was_there && member.config.workload.is_workload(pod, noticed) {
                 lost.count += 1;
-                lost.named.extend((lost.named.len() < PODS_NAMED).then(|| (pod.id(), pod.owner())));
+                let (namespace, let_in) = (namespaces.of(pod), fates.was_let_in(pod));
+                let held = held.contains(&pod.metadata.uid);
+                let judge = |cleared| {
+                    let known = Known { namespace, let_in, held, cleared };
+                    Loss::of(&member.config, removed, pod, known, noticed)
+                };
+                let has_room = lost.named.len() < PODS_NAMED;
+                lost.named.extend(has_room.then(|| (pod.into(), [false, true].map(judge))));
             }
         };
         let mut attempt = 1;
@@ -130,23 +166,24 @@ impl Losses {
     /// Every member finds the same pods. The one whose event on the node is stored reports them,
     /// so each is counted once however many of their own events there is room for.
     fn claim(&self, name: String, node: &Node, lost: Lost, cover: Option<Cover>) {
-        let cleared = match &cover {
-            None => Cleared::Not,
-            Some(Cover { full: false, .. }) => Cleared::ByGate,
-            Some(Cover { full: true, .. }) => Cleared::Fully,
+        let is_cleared = cover.as_ref().is_some_and(|cover| cover.full);
+        let judged = |(pod, [uncleared, cleared]): (RecordedPod, [Loss; 2])| {
+            let Loss { cause, prediction, saved } = if is_cleared { cleared } else { uncleared };
+            let (outcome, ended_by) = (Some(PodOutcome::Lost), None);
+            (pod.with(Fate { outcome, ended_by, cause: Some(cause), prediction, saved }), cause)
         };
-        let cause = Cause::of(node, &self.member.config.taints, cleared);
+        let (count, judged) = (lost.count, lost.named.into_iter().map(judged).collect::<Vec<_>>());
+        let causes = judged.iter().map(|(_, cause)| *cause);
+        let cause = causes.min_by_key(|cause| !cause.is_preventable()).unwrap_or(Cause::Other);
         let named = cover.as_ref().map(|cover| format!(" (clearance {})", cover.clearance));
-        let (count, explanation) =
-            (lost.count, format!("{}{}", cause.advice(), named.unwrap_or_default()));
+        let named = named.unwrap_or_default();
         let pods = if count == 1 { "pod" } else { "pods" };
-        let message =
-            format!("node {name} was deleted with {count} workload {pods} on it. {explanation}");
+        let message = format!(
+            "node {name} was deleted with {count} workload {pods} on it. {}{named}",
+            cause.advice()
+        );
         let event = Event::new(EventReason::WorkloadLost, About::Node, &name, &message);
-        let pods = lost
-            .named
-            .iter()
-            .map(|(pod, owner)| RecordedPod { owner: owner.clone(), ..pod.into() });
+        let pods = judged.iter().map(|(pod, _)| pod.clone());
         let entry = entry(Happening::PodLost, &name, node, cover.as_ref(), &message);
         let entry = RecordEntry { cause: Some(cause), ..entry };
         self.recorder.record.note(entry.about(pods, count.try_into().unwrap_or(usize::MAX)));
@@ -154,11 +191,12 @@ impl Losses {
         let report = Box::new(move || {
             recorder.metrics.pods_lost(cover.is_some()).inc_by(count);
             let clearance = cover.map(|cover| cover.clearance);
-            for (pod, owner) in lost.named {
-                let owner = owner.map(|owner| owner.replacen('/', " ", 1));
+            for (pod, cause) in judged {
+                let owner = pod.owner.as_ref().map(|owner| owner.replacen('/', " ", 1));
                 let owned_by = owner.as_deref().unwrap_or("no owner");
                 let message = format!(
-                    "node {name} was deleted with pod {pod} ({owned_by}) on it. {explanation}"
+                    "node {name} was deleted with pod {pod} ({owned_by}) on it. {}{named}",
+                    cause.advice()
                 );
                 warn!(
                     reason = "PodLost",
@@ -168,9 +206,10 @@ impl Losses {
                     clearance,
                     "{message}"
                 );
-                recorder
-                    .events
-                    .push(Event::new(EventReason::PodLost, About::Pod(pod), &name, &message), None);
+                recorder.events.push(
+                    Event::new(EventReason::PodLost, About::Pod((&pod).into()), &name, &message),
+                    None,
+                );
             }
         });
         self.recorder

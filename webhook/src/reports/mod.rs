@@ -1,6 +1,6 @@
-//! What no request brings up: lost pods, stranded pods, finished jobs, and forgotten taints.
+//! What no request brings up: lost pods, stranded pods, how drained pods end, and forgotten taints.
 
-pub mod held;
+pub mod fates;
 pub mod lost;
 pub mod stuck;
 pub mod unplaced;

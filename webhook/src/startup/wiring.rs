@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use lastcall_certs::Certificates;
-use lastcall_rules::Removed;
 use tokio::sync::Semaphore;
 
 use super::flags::Flags;
@@ -35,7 +34,7 @@ use crate::health::Health;
 use crate::hooks::{self, HookContext};
 use crate::http::{self, Shutdown};
 use crate::recorder::Recorder;
-use crate::reports::held::HeldJobs;
+use crate::reports::fates::Fates;
 use crate::reports::lost::Losses;
 use crate::reports::stuck::StuckTaints;
 use crate::reports::unplaced::Unplaced;
@@ -57,7 +56,7 @@ pub struct Wiring<'a> {
     roster: Arc<Roster>,
     canary: Arc<Canary>,
     unplaced: Arc<Unplaced>,
-    held: Arc<HeldJobs>,
+    fates: Arc<Fates>,
     pub member: SharedMember,
     pub membership: Arc<Membership>,
     pub recorder: Arc<Recorder>,
@@ -74,8 +73,16 @@ impl<'a> Wiring<'a> {
             PodLister::new(lanes.pod_scans.clone(), lanes.pod_cache.clone(), supervisor.clone());
         let (pods, watcher) =
             (Arc::new(pods), Watcher::new(lanes.node_pods.clone(), flags.lease_duration));
-        let node_pods =
-            Arc::new(NodePods::new(member.clone(), watcher, Arc::clone(&pods), supervisor.clone()));
+        let recorder = Arc::new(Recorder::new(member.config.gates.sees_evictions()));
+        let fates = Arc::new(Fates::new(member.clone(), Arc::clone(&recorder)));
+        let observer = Arc::clone(&fates);
+        let node_pods = Arc::new(NodePods::new(
+            member.clone(),
+            watcher,
+            Arc::clone(&pods),
+            supervisor.clone(),
+            Arc::new(move |pod, is_gone| observer.seen(pod, is_gone)),
+        ));
         let namespaces = Arc::new(Namespaces::new(Arc::clone(&member.config)));
         let roster = Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone()));
         Self {
@@ -111,8 +118,8 @@ impl<'a> Wiring<'a> {
                 flags.pod_name.clone(),
             )),
             unplaced: Arc::default(),
-            held: Arc::default(),
-            recorder: Arc::new(Recorder::new(member.config.gates.sees_evictions())),
+            fates,
+            recorder,
             shutdown: Shutdown::default(),
             supervisor,
             flags,
@@ -145,6 +152,7 @@ impl<'a> Wiring<'a> {
             nodes: self.live_nodes(),
             pods: Arc::clone(&self.pods),
             recorder: Arc::clone(&self.recorder),
+            fates: Arc::clone(&self.fates),
             unplaced: Arc::clone(&self.unplaced),
             canary_node: self.flags.canary_node(),
         }
@@ -189,7 +197,7 @@ impl<'a> Wiring<'a> {
                 lane: self.lanes.leftovers.clone(),
                 namespaces: Arc::clone(&self.namespaces),
                 recorder: Arc::clone(&self.recorder),
-                held: Arc::clone(&self.held),
+                fates: Arc::clone(&self.fates),
                 supervisor: self.supervisor.clone(),
                 memory: deletion::PodMemory::default(),
             },
@@ -207,7 +215,7 @@ impl<'a> Wiring<'a> {
             pods: Arc::clone(&self.node_pods),
             namespaces: Arc::clone(&self.namespaces),
             programs: self.programs.clone(),
-            held: Arc::clone(&self.held),
+            fates: Arc::clone(&self.fates),
             recorder: Arc::clone(&self.recorder),
             reported: eviction::Reported::default(),
         }
@@ -270,10 +278,7 @@ impl<'a> Wiring<'a> {
 
     /// Writes the last events and the rest of the record.
     pub async fn flush(&self) {
-        tokio::join!(
-            self.recorder.events.flushed(),
-            self.recorder.record.close(&self.lanes.upkeep)
-        );
+        self.recorder.flush(&self.member, &self.lanes.upkeep).await;
     }
 
     pub fn start_tasks(&self, certificates: Certificates) {
@@ -286,12 +291,14 @@ impl<'a> Wiring<'a> {
             Arc::clone(&self.pods),
             Arc::clone(clearances),
             Arc::clone(recorder),
+            Arc::clone(&self.namespaces),
+            Arc::clone(&self.fates),
             tasks.clone(),
         ));
         let (store, marker) = (Arc::clone(clearances), Arc::clone(&self.marker));
         let node_changed = move |name: &str, removed| {
-            if let Some(Removed { node, .. }) = removed {
-                losses.node_removed(name, node);
+            if let Some(removed) = removed {
+                losses.node_removed(name, removed);
             }
             store.node_changed(name);
             marker.node_changed(name);
@@ -322,13 +329,10 @@ impl<'a> Wiring<'a> {
             Arc::clone(recorder).write_events(upkeep.clone(), flags.pod_name.clone()),
         );
         tasks.keep("unplaced pods", Arc::clone(&self.unplaced).follow(upkeep.clone()));
-        tasks.keep("the record", Arc::clone(recorder).write_record(upkeep.clone(), retention));
-        let known = member.clone();
-        let is_draining = move |node: &str| {
-            known.with(|member, _| member.nodes.get(node).is_some_and(|node| !node.looks_open()))
-        };
-        let held = Arc::clone(&self.held).follow(upkeep.clone(), Arc::clone(recorder), is_draining);
-        tasks.keep("held jobs", held);
+        let record = Arc::clone(recorder).write_record(member.clone(), upkeep.clone(), retention);
+        tasks.keep("the record", record);
+        let fates = Arc::clone(&self.fates).settle(Arc::clone(&self.node_pods), upkeep.clone());
+        tasks.keep("the fates of pods", fates);
         let stuck = StuckTaints { member: member.clone(), recorder: Arc::clone(recorder) };
         tasks.keep("stuck taints", stuck.report());
     }

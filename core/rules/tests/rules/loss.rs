@@ -1,24 +1,93 @@
-use lastcall_rules::loss::{Cause, Cleared};
-use lastcall_rules::{Node, Pod, Taint, TaintKeys};
+use lastcall_rules::loss::{Cause, Known, Loss, is_at_risk};
+use lastcall_rules::outlook::Arrival;
+use lastcall_rules::{Config, Departure, Node, Pod, Removed};
 use serde_json::json;
 
-#[test]
-fn only_an_interruption_cannot_be_prevented() {
-    let (spot, scale_down) = ("aws-node-termination-handler/spot-itn", "karpenter.sh/disrupted");
-    for (keys, enforced, cleared, cause) in [
-        (&[spot][..], true, Cleared::Not, Cause::Interrupted),
-        (&[scale_down, spot], true, Cleared::ByGate, Cause::Interrupted),
-        (&[spot], true, Cleared::Fully, Cause::FailedOpen),
-        (&[scale_down], true, Cleared::ByGate, Cause::LeftToDrain),
-        (&[scale_down], true, Cleared::Not, Cause::Unchecked),
-        (&[scale_down], false, Cleared::Not, Cause::AuditMode),
-        (&[], false, Cleared::Not, Cause::Unasked),
-    ] {
-        let taint = |key: &&str| Taint { key: (*key).into(), ..Taint::default() };
-        let node = Node { taints: keys.iter().map(taint).collect(), enforced, ..Node::default() };
+use crate::outlook::departure;
+use crate::{AUTOSCALER, KARPENTER, SPOT, described, in_seconds, letting_jobs_finish, node, noon};
 
-        assert_eq!(Cause::of(&node, &TaintKeys::default(), cleared), cause, "{keys:?}");
-        assert_eq!(cause.is_preventable(), cause != Cause::Interrupted);
+/// The loss at noon of a pod that [`described`] takes, in the circumstances that the words name.
+fn loss(way: &str, circumstances: &str, pod: &str) -> Loss {
+    let has = |word| circumstances.split(' ').any(|it| it == word);
+    let (mut config, mut pod) = (letting_jobs_finish(), described(pod));
+    config.gates.deletion = !has("no-gate");
+    let (enforced, ungated) = (!has("audit"), has("ungated"));
+    let since = in_seconds(if has("overdue") { -4000 } else { -600 });
+    pod.metadata.creation_timestamp = Some(if has("late") { noon() } else { in_seconds(-5000) });
+    let departure =
+        (way != "open").then(|| Departure { enforced, ungated, since, ..departure(&config, way) });
+    let node = Node { enforced, ungated, deleting: way == KARPENTER, ..node(&[]) };
+    let mut known = Known {
+        let_in: has("let-in"),
+        held: has("held"),
+        cleared: has("cleared"),
+        ..Known::default()
+    };
+    known.namespace.exempt = has("exempt");
+    Loss::of(&config, &Removed { node, departure }, &pod, known, noon())
+}
+
+#[test]
+fn every_loss_has_the_cause_whose_advice_would_have_worked() {
+    for (way, circumstances, pod, cause) in [
+        ("open", "", "", Cause::Unasked),
+        ("deletion", "", "", Cause::Unasked),
+        (SPOT, "", "job", Cause::Interrupted),
+        (SPOT, "cleared", "", Cause::Interrupted),
+        ("cordon", "", "", Cause::LeftToDrain),
+        ("cordon", "held", "job", Cause::GaveUp),
+        ("cordon", "", "terminating", Cause::CutShort),
+        ("cordon", "late", "helper", Cause::Insisted),
+        ("cordon", "late", "tolerating", Cause::FailedOpen),
+        ("cordon", "late exempt", "", Cause::Unguarded),
+        ("cordon", "cleared", "", Cause::FailedOpen),
+        (AUTOSCALER, "late", "helper", Cause::FailedOpen),
+        (AUTOSCALER, "let-in", "helper", Cause::Insisted),
+        (KARPENTER, "", "tolerating", Cause::Unchecked),
+        (KARPENTER, "overdue", "tolerating", Cause::Overdue),
+        (KARPENTER, "no-gate", "tolerating", Cause::LeftBehind),
+        (KARPENTER, "ungated", "tolerating", Cause::Ungated),
+    ] {
+        let expected = Loss { cause, prediction: None, saved: false };
+        assert_eq!(loss(way, circumstances, pod), expected, "{way} {circumstances} {pod}");
+        assert_eq!(cause.is_preventable(), ![Cause::Interrupted, Cause::Insisted].contains(&cause));
+    }
+}
+
+#[test]
+fn audit_mode_is_blamed_only_where_enforcement_would_have_helped() {
+    for (way, circumstances, pod, expected) in [
+        (AUTOSCALER, "late", "", "AuditMode KeptOff true"),
+        (SPOT, "late", "", "Interrupted KeptOff true"),
+        (KARPENTER, "", "job tolerating", "AuditMode WaitedFor true"),
+        (KARPENTER, "", "tolerating", "AuditMode Evicted true"),
+        (KARPENTER, "overdue", "job tolerating", "AuditMode Evicted false"),
+        (KARPENTER, "no-gate", "tolerating", "LeftBehind Dies false"),
+        ("open", "", "job", "Unasked Dies false"),
+        (SPOT, "", "job", "Interrupted Dies false"),
+        ("cordon", "", "job", "LeftToDrain Dies false"),
+        ("cordon", "late", "helper", "Insisted Dies false"),
+        (AUTOSCALER, "late exempt", "", "Unguarded Dies false"),
+    ] {
+        let Loss { cause, prediction, saved } = loss(way, &format!("audit {circumstances}"), pod);
+        let found = format!("{cause:?} {:?} {saved}", prediction.unwrap());
+        assert_eq!(found, expected, "{way} {circumstances} {pod}");
+    }
+}
+
+#[test]
+fn a_pod_is_at_risk_if_it_would_die_or_is_a_job_that_would_be_evicted() {
+    let config = Config::of_default_values();
+    for (way, arrival, pod, expected) in [
+        ("cordon", None, "", false),
+        ("cordon", None, "job", true),
+        ("cordon", Some(Arrival::Binding), "", true),
+        (KARPENTER, Some(Arrival::Binding), "", false),
+        (KARPENTER, None, "tolerating", true),
+        (KARPENTER, None, "job do-not-disrupt=true", false),
+    ] {
+        let found = is_at_risk(&config, &departure(&config, way), &described(pod), arrival, noon());
+        assert_eq!(found, expected, "{way} {pod}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tables and seeded property tests for the rules.
 
 mod deletion_gate;
+mod fate;
 mod history;
 mod identity;
 mod ledger;

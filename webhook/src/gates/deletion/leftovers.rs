@@ -7,10 +7,11 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1;
 use kube::api::PostParams;
-use lastcall_api::RecordedPod;
+use lastcall_api::Happening;
 use lastcall_rules::deletion_gate::{State, Survey, survey};
+use lastcall_rules::outlook::Around;
 use lastcall_rules::verdict::PodList;
-use lastcall_rules::{Departure, Pod, PodId};
+use lastcall_rules::{Departure, Pod, PodId, outlook};
 use moka::sync::Cache;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -21,7 +22,7 @@ use crate::cluster::SharedMember;
 use crate::cluster::api::{self, ApiError, Lane, resource};
 use crate::cluster::namespaces::Namespaces;
 use crate::recorder::{About, Event, EventReason, Recorder};
-use crate::reports::held::HeldJobs;
+use crate::reports::fates::Fates;
 use crate::supervisor::Supervisor;
 
 const MAX_PODS: u64 = 20_000;
@@ -36,7 +37,7 @@ pub struct Leftovers {
     pub lane: Lane,
     pub namespaces: Arc<Namespaces>,
     pub recorder: Arc<Recorder>,
-    pub held: Arc<HeldJobs>,
+    pub fates: Arc<Fates>,
     pub supervisor: Supervisor,
     pub memory: PodMemory,
 }
@@ -46,7 +47,6 @@ pub struct Leftovers {
 pub struct PodMemory {
     tried: Cache<String, ()>,
     refused: Cache<String, ()>,
-    reported: Cache<String, ()>,
 }
 
 impl Default for PodMemory {
@@ -55,7 +55,6 @@ impl Default for PodMemory {
         Self {
             tried: cache().time_to_live(EVICT_EVERY).build(),
             refused: cache().time_to_live(REMEMBERED_FOR).build(),
-            reported: cache().time_to_idle(REMEMBERED_FOR).build(),
         }
     }
 }
@@ -63,10 +62,11 @@ impl Default for PodMemory {
 impl Leftovers {
     /// The state of the node where lastcall enforces. Elsewhere nothing is evicted.
     pub fn tend(&self, node: &str, departure: &Departure, pods: &[Arc<Pod>]) -> State {
+        departure.deadline.inspect(|deadline| self.fates.deadline(pods, *deadline));
         let was_refused = |pod: &Pod| self.memory.refused.contains_key(&pod.metadata.uid);
         let (enforcing, pods) = (departure.with_enforcement(true), self.namespaces.of_each(pods));
         let survey = survey(&self.member.config, &enforcing, &pods, was_refused, Timestamp::now());
-        self.report(node, &survey, departure.enforced);
+        self.report(node, &survey, departure);
         let is_due =
             |pod: &&&Pod| self.memory.tried.entry_by_ref(&pod.metadata.uid).or_default().is_fresh();
         let due: Vec<PodId> = survey.evict.iter().filter(is_due).map(|pod| pod.id()).collect();
@@ -80,19 +80,22 @@ impl Leftovers {
         survey.state
     }
 
-    fn report(&self, node: &str, survey: &Survey<'_>, enforced: bool) {
-        let State::JobsRunning(until) = survey.state else { return };
-        let is_new = |uid: &String| self.memory.reported.entry_by_ref(uid).or_default().is_fresh();
-        let new: Vec<_> = survey.jobs.iter().filter(|(pod, _)| is_new(&pod.metadata.uid)).collect();
-        if new.is_empty() {
-            return;
+    fn report(&self, node: &str, survey: &Survey<'_>, departure: &Departure) {
+        let (enforced, now) = (departure.enforced, Timestamp::now());
+        for pod in survey.evict.iter().filter(|_| enforced) {
+            let around = Around { namespace: self.namespaces.of(pod), ..Around::default() };
+            let outlook = outlook(&self.member.config, departure, pod, around, now);
+            self.fates.evicting(pod, departure, outlook, None);
         }
+        let State::JobsRunning(until) = survey.state else { return };
         let mut jobs = PodList::default();
-        for (pod, wait) in &new {
-            jobs.push(pod.id());
-            if enforced {
-                self.held.hold(&pod.id(), node, wait.until);
+        for (pod, wait) in &survey.jobs {
+            if self.fates.held(Happening::DeletionHeld, pod, departure, wait.until) {
+                jobs.push(pod.id());
             }
+        }
+        if jobs.count == 0 {
+            return;
         }
         let message = format!(
             "the termination of node {node} {}: {}, and the drain would not wait. The node does, \
@@ -101,9 +104,7 @@ impl Leftovers {
             clearance::blocked(node, &jobs, &PodList::default()).1
         );
         let event = Event::new(EventReason::DeletionHeld, About::Node, node, &message);
-        let named = new.iter().map(|(pod, _)| RecordedPod::from(*pod));
-        let event = Event { advisory: !enforced, until: Some(until), ..event };
-        self.recorder.report(event, named, new.len());
+        self.recorder.events.push(Event { advisory: !enforced, until: Some(until), ..event }, None);
     }
 }
 

@@ -8,9 +8,12 @@ use std::time::Duration;
 
 use futures::TryFutureExt;
 use jiff::Timestamp;
-use lastcall_api::{CANARY_MESSAGE, CANARY_POD};
-use lastcall_rules::PodId;
-use lastcall_rules::placement::{Company, Evidence, Need, Placement, Read, Route, Ruling};
+use lastcall_api::{CANARY_MESSAGE, CANARY_POD, Fate, RecordedPod};
+use lastcall_rules::fate::{PodOutcome, Prediction};
+use lastcall_rules::loss::is_at_risk;
+use lastcall_rules::outlook::Arrival;
+use lastcall_rules::placement::{Allowed, Company, Evidence, Need, Placement, Read, Route, Ruling};
+use lastcall_rules::{Pod, PodId};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
@@ -21,6 +24,7 @@ use crate::cluster::api::{ApiError, Lane};
 use crate::cluster::nodes::NodeReader;
 use crate::cluster::pods::{self, Phases, PodLister};
 use crate::recorder::Recorder;
+use crate::reports::fates::Fates;
 use crate::reports::unplaced::Unplaced;
 
 /// For all of a placement's reads together: half the webhook's timeout.
@@ -34,6 +38,7 @@ pub struct PlacementGate {
     pub nodes: NodeReader,
     pub pods: Arc<PodLister>,
     pub recorder: Arc<Recorder>,
+    pub fates: Arc<Fates>,
     pub unplaced: Arc<Unplaced>,
     /// The node in this release's own canaries.
     pub canary_node: String,
@@ -75,7 +80,13 @@ pub(super) fn is_canary(placement: &Placement) -> bool {
 
 impl PlacementGate {
     fn admit(&self, placement: &Placement, evidence: &Evidence) -> Result<Ruling, Need> {
-        self.member.with(|member, now| member.admit(placement, evidence, now))
+        let ruling = self.member.with(|member, now| member.admit(placement, evidence, now));
+        if let Ok(Ruling::Allow(Allowed::Insisted | Allowed::Companion)) = ruling
+            && let Some(uid) = placement.pod.uid.as_ref().filter(|_| !placement.dry_run)
+        {
+            self.fates.let_in(uid);
+        }
+        ruling
     }
 
     async fn investigate(
@@ -95,12 +106,13 @@ impl PlacementGate {
         let answer = word(&ruling, placement);
         if matches!(ruling, Ruling::Deny(_) | Ruling::WouldDeny(_))
             && !placement.dry_run
-            && let Some((pod, owner)) = self.rejected_pod(placement, evidence, deadline).await
+            && let Some((id, pod)) = self.rejected_pod(placement, evidence, deadline).await
         {
-            let (advisory, now) = (!answer.enforced, self.member.moment());
-            self.recorder.rejection((&pod, owner), &placement.node, &answer.message, advisory, now);
+            let now = self.member.moment();
+            let recorded = self.kept_off(placement, &id, pod.as_ref(), answer.enforced);
+            self.recorder.rejection(&id, recorded, &placement.node, &answer.message, now);
             if answer.enforced && matches!(placement.route, Route::Binding(_)) {
-                self.unplaced.denied(&pod, &placement.node, now);
+                self.unplaced.denied(&id, &placement.node, now);
             }
         }
         answer
@@ -132,21 +144,50 @@ impl PlacementGate {
         }
     }
 
-    /// The pod to put the event on, and its owner. `kubectl describe` finds events by UID, which a Binding may lack.
+    /// The pod to put the event on, and the pod itself if it was read. `kubectl describe` finds
+    /// events by UID, which a Binding may lack.
     async fn rejected_pod(
         &self,
         placement: &Placement,
         mut evidence: Evidence,
         deadline: Instant,
-    ) -> Option<(PodId, Option<String>)> {
+    ) -> Option<(PodId, Option<Pod>)> {
         if placement.pod.uid.is_none() && evidence.pod.is_none() {
             self.gather(placement, Need::Pod, &mut evidence, deadline).await;
         }
         match (evidence.pod, &placement.route) {
-            (Some(Read::Found(pod)), _) => Some((pod.id(), pod.owner())),
+            (Some(Read::Found(pod)), _) => Some((pod.id(), Some(pod))),
             (Some(Read::Missing), _) => None,
-            (_, Route::Create { pod, .. }) => Some((placement.pod.clone(), pod.owner())),
+            (_, Route::Create { pod, .. }) => Some((placement.pod.clone(), Some((**pod).clone()))),
             (_, Route::Binding(_)) => Some((placement.pod.clone(), None)),
+        }
+    }
+
+    /// The pod for the record, with what its denial means for it.
+    fn kept_off(
+        &self,
+        placement: &Placement,
+        id: &PodId,
+        pod: Option<&Pod>,
+        enforced: bool,
+    ) -> RecordedPod {
+        let (config, now) = (&self.member.config, Timestamp::now());
+        let is_binding = matches!(placement.route, Route::Binding(_));
+        let arrival = Some(if is_binding { Arrival::Binding } else { Arrival::Created });
+        // With none, the node is gone, or a clearance has closed it ahead of its taint.
+        let departure = self.member.with(|member, _| member.nodes.departure(&placement.node, now));
+        let is_saved = |pod| departure.is_none_or(|it| is_at_risk(config, &it, pod, arrival, now));
+        let named = RecordedPod::from(id);
+        RecordedPod {
+            owner: pod.and_then(Pod::owner),
+            uid: named.uid.filter(|_| is_binding || !enforced),
+            fate: Some(Fate {
+                outcome: enforced.then_some(PodOutcome::KeptOff),
+                prediction: (!enforced).then_some(Prediction::KeptOff),
+                saved: pod.is_some_and(is_saved),
+                ..Fate::default()
+            }),
+            ..named
         }
     }
 }

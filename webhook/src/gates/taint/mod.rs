@@ -207,7 +207,12 @@ impl TaintGate {
                 let why = format!("{facts}, and the autoscaler may not have known");
                 let answer = words.blocked(Some(reason), &why);
                 let (pods, advisory) = ([&bound, &in_flight], !words.enforced);
-                self.recorder.refused_without_verdict(words.node, pods, &answer.message, advisory);
+                self.recorder.refused_without_verdict(
+                    (words.node, words.key),
+                    pods,
+                    &answer.message,
+                    advisory,
+                );
                 answer
             }
             Fallback::RefuseUnread => {

@@ -1,13 +1,12 @@
 //! Which times the record can speak for. No I/O.
 
-use std::collections::BTreeMap;
-
 use jiff::{SignedDuration, Timestamp};
-use lastcall_api::{RECORD_HEARTBEAT, RecordPage};
+use lastcall_api::{Outline, RECORD_HEARTBEAT, RecordPage};
 use serde::Serialize;
 
-/// For a write that is late, and for clocks that differ.
-const SLACK: SignedDuration = SignedDuration::from_secs(15);
+/// A running replica has written within this time, even if it is late and clocks differ.
+pub const FRESH_FOR: SignedDuration =
+    SignedDuration::from_secs(RECORD_HEARTBEAT.as_secs().cast_signed() + 15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Gap {
@@ -15,66 +14,91 @@ pub struct Gap {
     pub until: Timestamp,
 }
 
+/// The time that one page covers.
+#[derive(Clone, Debug, Default)]
+pub struct Stretch {
+    /// Without its entries.
+    page: RecordPage,
+    has_losses: bool,
+    /// Its replica is running, so it has seen whatever has happened since it last wrote.
+    is_current: bool,
+}
+
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Coverage {
     /// The time that was asked about. `None` if none was given and there is no record.
     pub since: Option<Timestamp>,
-    /// Whether a count of none means that nothing happened.
+    /// Whether a count of none means that nothing happened. Any one replica sees a loss.
     pub complete: bool,
-    /// The same for evictions, which only the eviction gate sees.
+    /// The same for evictions and finished jobs, which only the replica that was asked follows.
     pub evictions_complete: bool,
     pub gaps: Vec<Gap>,
 }
 
+impl Stretch {
+    /// `may_run` is false if its replica is known to hold no Lease.
+    pub fn of(outline: &Outline, may_run: bool, now: Timestamp) -> Self {
+        let Outline { page, has_losses, .. } = outline;
+        let is_current = may_run && !page.closed && now.duration_since(page.until) <= FRESH_FOR;
+        Self { page: page.clone(), has_losses: *has_losses, is_current }
+    }
+
+    fn follows(&self, earlier: &Self) -> bool {
+        self.page.writer == earlier.page.writer
+            && Some(self.page.number) == earlier.page.number.checked_add(1)
+    }
+}
+
 impl Coverage {
-    pub fn of(pages: &[RecordPage], since: Option<Timestamp>, now: Timestamp) -> Self {
-        let horizon = horizon(pages);
-        let since = since.or(horizon).or(pages.iter().map(|page| page.from).min());
-        let gaps = |pages: &mut dyn Iterator<Item = &RecordPage>| {
-            since.map(|since| gaps(pages, since, horizon.unwrap_or(since), now))
+    pub fn of(mut all: Vec<Stretch>, since: Option<Timestamp>, now: Timestamp) -> Self {
+        all.sort_by(|a, b| (&a.page.writer, a.page.number).cmp(&(&b.page.writer, b.page.number)));
+        let with_earlier = || all.iter().zip([None].into_iter().chain(all.iter().map(Some)));
+        // Before this, some replica's pages have been pruned, whatever another's still cover.
+        let horizon = with_earlier()
+            .filter(|(it, earlier)| it.page.number > 0 && !earlier.is_some_and(|e| it.follows(e)))
+            .map(|(it, _)| it.page.from)
+            .max();
+        // Losses outlast the rest, and the whole record is to show them.
+        let shown = all.iter().filter(|it| horizon.is_none() || it.has_losses);
+        let Some(since) = since.or(shown.map(|it| it.page.from).chain(horizon).min()) else {
+            return Self { since, complete: false, evictions_complete: false, gaps: Vec::new() };
         };
-        let evictions = gaps(&mut pages.iter().filter(|page| page.sees_evictions));
-        let mut all = gaps(&mut pages.iter());
-        let lacking = pages.iter().filter(|page| page.incomplete && Some(page.until) >= since);
-        let lacking = lacking.map(|page| Gap { from: page.from, until: page.until });
-        if let Some(all) = &mut all {
-            all.extend(lacking);
-        }
-        let complete = all.as_ref().is_some_and(Vec::is_empty);
-        Self {
-            since,
-            complete,
-            evictions_complete: complete && evictions.is_some_and(|gaps| gaps.is_empty()),
-            gaps: all.unwrap_or_default(),
-        }
+        let gaps = |covers: fn(&Stretch) -> bool| {
+            gaps(all.iter().filter(|it| covers(it)), since, horizon.unwrap_or(since), now)
+        };
+        let (mut gaps, unseen) = (gaps(|_| true), gaps(|it| it.page.sees_evictions));
+        let lacking = all.iter().filter(|it| it.page.incomplete && it.page.until >= since);
+        gaps.extend(lacking.map(|it| Gap { from: it.page.from, until: it.page.until }));
+        let was_blind = with_earlier().any(|(it, earlier)| {
+            let has_crashed = !(it.page.closed || it.is_current);
+            let earlier = earlier.filter(|earlier| it.follows(earlier));
+            (has_crashed && since.duration_since(it.page.until) <= FRESH_FOR)
+                || earlier.is_some_and(|earlier| earlier.page.until.max(since) < it.page.from)
+        });
+        let complete = gaps.is_empty();
+        let evictions_complete = complete && unseen.is_empty() && !was_blind;
+        Self { since: Some(since), complete, evictions_complete, gaps }
+    }
+
+    /// Whether the record may lack something that happened at this time, given in whole seconds.
+    pub fn lacks(&self, time: Timestamp) -> bool {
+        let is_in =
+            |gap: &Gap| (gap.from.as_second()..=gap.until.as_second()).contains(&time.as_second());
+        self.gaps.iter().any(is_in) || (!self.complete && self.gaps.is_empty())
     }
 }
 
-/// Before this, some replica's pages have been pruned, whatever another's still cover.
-fn horizon(pages: &[RecordPage]) -> Option<Timestamp> {
-    let mut first_kept = BTreeMap::<&str, &RecordPage>::new();
-    for page in pages {
-        let first = first_kept.entry(&page.writer).or_insert(page);
-        if page.number < first.number {
-            *first = page;
-        }
-    }
-    first_kept.values().filter(|page| page.number > 0).map(|page| page.from).max()
-}
-
-fn gaps(
-    pages: &mut dyn Iterator<Item = &RecordPage>,
+fn gaps<'a>(
+    stretches: impl Iterator<Item = &'a Stretch>,
     since: Timestamp,
     horizon: Timestamp,
     now: Timestamp,
 ) -> Vec<Gap> {
-    let span = |page: &RecordPage| {
-        let grace = SLACK + SignedDuration::try_from(RECORD_HEARTBEAT).unwrap_or_default();
-        let until = page.until.checked_add(grace).ok().filter(|_| !page.closed);
-        (page.from.max(horizon), until.unwrap_or(page.until))
+    let span = |it: &Stretch| {
+        (it.page.from.max(horizon), if it.is_current { Timestamp::MAX } else { it.page.until })
     };
-    let mut spans: Vec<_> = pages.map(span).filter(|(from, until)| from <= until).collect();
+    let mut spans: Vec<_> = stretches.map(span).filter(|(from, until)| from <= until).collect();
     spans.sort();
     let (mut gaps, mut reached) = (Vec::new(), since);
     for (from, until) in spans.into_iter().chain([(now, now)]) {
@@ -92,33 +116,61 @@ mod tests {
         Timestamp::from_second(3600 * hour).unwrap()
     }
 
+    fn page(writer: &str, number: u32, from: i64, until: i64) -> Stretch {
+        let (writer, from, until) = (writer.into(), at(from), at(until));
+        let page = RecordPage { writer, number, from, until, ..RecordPage::default() };
+        let page = RecordPage { closed: true, sees_evictions: true, ..page };
+        Stretch { page, ..Stretch::default() }
+    }
+
     #[test]
-    fn a_time_is_covered_only_if_a_replica_was_writing_and_nothing_was_pruned() {
-        let page = |writer: &str, number, from, until| RecordPage {
-            writer: writer.into(),
-            number,
-            from: at(from),
-            until: at(until),
-            closed: true,
-            ..RecordPage::default()
-        };
-        let lacking = RecordPage { incomplete: true, ..page("b", 0, 3, 4) };
+    fn a_time_is_covered_only_if_a_replica_could_see_and_nothing_was_pruned() {
+        let mut lacking = page("b", 0, 3, 4);
+        lacking.page.incomplete = true;
+        let loss = Stretch { has_losses: true, ..page("a", 1, 2, 3) };
         for (pages, since, gaps) in [
             (vec![], Some(2), vec![(2, 10)]),
             (vec![page("a", 0, 1, 10)], None, vec![]),
             (vec![page("a", 0, 1, 10)], Some(0), vec![(0, 1)]),
             (vec![page("a", 0, 1, 5), page("b", 0, 4, 10)], Some(2), vec![]),
             (vec![page("a", 0, 1, 5), page("b", 0, 6, 9)], None, vec![(5, 6), (9, 10)]),
+            (vec![page("a", 0, 1, 5), page("a", 1, 6, 10)], None, vec![(5, 6)]),
             (vec![page("a", 0, 1, 10), page("b", 3, 6, 10)], Some(2), vec![(2, 6)]),
+            (vec![page("a", 0, 1, 10), page("b", 3, 6, 10)], None, vec![]),
+            (vec![loss, page("a", 5, 7, 10)], None, vec![(2, 7)]),
             (vec![page("a", 0, 1, 10), lacking], Some(2), vec![(3, 4)]),
         ] {
-            let coverage = Coverage::of(&pages, since.map(at), at(10));
+            let coverage = Coverage::of(pages.clone(), since.map(at), at(10));
 
             let gaps: Vec<_> =
                 gaps.iter().map(|&(a, b)| Gap { from: at(a), until: at(b) }).collect();
             assert_eq!(coverage.gaps, gaps, "{pages:?}");
-            assert_eq!((coverage.complete, coverage.evictions_complete), (gaps.is_empty(), false));
+            assert_eq!([coverage.complete, coverage.evictions_complete], [gaps.is_empty(); 2]);
         }
-        assert!(!Coverage::of(&[], None, at(10)).complete);
+        assert!(!Coverage::of(Vec::new(), None, at(10)).complete);
+    }
+
+    #[test]
+    fn evictions_are_known_only_while_no_replica_crashed_or_was_blind() {
+        let mut crashed = page("b", 0, 1, 4);
+        crashed.page.closed = false;
+        let paused = vec![page("b", 0, 1, 4), page("b", 1, 5, 10)];
+        for (mut pages, since, is_known) in [
+            (vec![page("b", 0, 1, 4)], 2, true),
+            (vec![crashed.clone()], 2, false),
+            (vec![crashed], 6, true),
+            (paused.clone(), 2, false),
+            (paused, 6, true),
+        ] {
+            pages.push(page("a", 0, 1, 10));
+
+            let coverage = Coverage::of(pages.clone(), Some(at(since)), at(10));
+
+            assert_eq!(
+                (coverage.complete, coverage.evictions_complete),
+                (true, is_known),
+                "{pages:?}"
+            );
+        }
     }
 }

@@ -1,22 +1,29 @@
-//! Reads the record, the clearances and the events. A source that cannot be read leaves a note.
+//! Reads the record and, for the times that it does not cover, the clearances and the events. A
+//! source that cannot be read leaves a note.
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use kube::api::ListParams;
 use kube::{Resource, ResourceExt};
-use lastcall_api::{EVENT_LABEL, ScaleDownRecord};
+use lastcall_api::EVENT_LABEL;
 use lastcall_client::NodeClearance;
+use lastcall_rules::fate::PodOutcome;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::coverage::Coverage;
 use super::entry::Entry;
-use super::timeline;
-use crate::args::Audit;
+use super::filter::Filter;
+use super::pages;
+use super::timeline::Timeline;
 use crate::cluster::{Cluster, Listing, code, explain, labelled};
 
+/// Of events, and of clearances. What they tell is a lower bound in any case.
+const MAX_OTHERS: usize = 20_000;
+
 /// How much one source could tell.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Source {
     pub readable: bool,
@@ -39,25 +46,20 @@ pub struct Sources {
 
 /// All that is known to have happened.
 pub struct History {
+    /// Oldest first.
     pub entries: Vec<Entry>,
-    pub clearances: Vec<NodeClearance>,
     pub coverage: Coverage,
     pub sources: Sources,
 }
 
 impl Source {
-    fn of<K: Resource>(objects: Result<Listing<K>>, note: Option<String>) -> (Vec<K>, Self) {
-        match objects {
-            Ok(objects) => {
-                let (unreadable, objects) = (objects.oddities(), objects.items);
-                let oldest = objects.iter().filter_map(|r| Some(r.creation_timestamp()?.0)).min();
-                (objects, Self { readable: true, oldest, note, unreadable })
-            }
-            Err(error) => {
-                let note = Some(explain(&error));
-                (Vec::new(), Self { readable: false, oldest: None, note, unreadable: None })
-            }
-        }
+    fn unread(error: &anyhow::Error) -> Self {
+        Self { note: Some(explain(error)), ..Self::default() }
+    }
+
+    fn not_needed() -> Self {
+        let note = Some("not needed, as the record covers the time".to_owned());
+        Self { readable: true, note, ..Self::default() }
     }
 }
 
@@ -68,57 +70,103 @@ impl Sources {
 }
 
 impl History {
-    pub async fn read(cluster: &Cluster, filter: &Audit) -> Self {
-        let (pages, (events, from_events), clearances, now) = tokio::join!(
-            records(cluster),
-            read_events(cluster, filter),
-            clearances(cluster),
-            cluster.server_time(),
-        );
-        let (pages, record) = Source::of(pages, None);
-        let pages: Vec<_> = pages.into_iter().map(|page| page.spec).collect();
-        let (clearances, from_clearances) = Source::of(clearances, None);
-        let mut coverage =
-            Coverage::of(&pages, filter.since, now.unwrap_or_else(|_| Timestamp::now()));
+    pub async fn read(cluster: &Cluster, filter: &Filter) -> Self {
+        let now = cluster.server_time().await.unwrap_or_else(|_| Timestamp::now());
+        let mut timeline = Timeline::new(filter);
+        let pages = pages::read(cluster, filter, now, |page, runs| timeline.add_page(page, runs));
+        let (stretches, record) = match pages.await {
+            Ok(pages::Pages { stretches, oldest }) => {
+                let unreadable = stretches.oddities();
+                (stretches.items, Source { readable: true, oldest, note: None, unreadable })
+            }
+            Err(error) => (Vec::new(), Source::unread(&error)),
+        };
+        let mut coverage = Coverage::of(stretches, filter.since, now);
         coverage.complete &= record.unreadable.is_none();
-        coverage.evictions_complete &= coverage.complete;
-        Self {
-            entries: timeline::merge(&pages, &events, &clearances, filter),
-            clearances,
-            coverage,
-            sources: Sources { record, events: from_events, clearances: from_clearances },
-        }
+        let (events, clearances) = if coverage.complete {
+            (Source::not_needed(), Source::not_needed())
+        } else {
+            let gaps = Gaps { cluster, filter, coverage: &coverage };
+            let (events, clearances) = tokio::join!(gaps.events(), gaps.clearances());
+            timeline.add_others(clearances.0, events.0);
+            (events.1, clearances.1)
+        };
+        let mut entries = timeline.finish();
+        entries.retain(|it| coverage.since.is_none_or(|at| it.time.as_second() >= at.as_second()));
+        let is_untold = |it: &Entry| it.outcome == Some(PodOutcome::Unknown) && it.until.is_some();
+        coverage.evictions_complete &= coverage.complete && !entries.iter().any(is_untold);
+        Self { entries, coverage, sources: Sources { record, events, clearances } }
     }
+}
+
+/// Reads what other sources tell of the times that the record does not cover.
+struct Gaps<'a> {
+    cluster: &'a Cluster,
+    filter: &'a Filter,
+    coverage: &'a Coverage,
+}
+
+impl Gaps<'_> {
+    async fn read<K: Resource<DynamicType = ()> + DeserializeOwned>(
+        &self,
+        namespace: Option<&str>,
+        params: ListParams,
+        entry_of: fn(&K) -> Option<Entry>,
+    ) -> Result<(Vec<Entry>, Source)> {
+        let (mut items, mut oldest) = (Vec::new(), None);
+        let keep = |object: K| {
+            oldest = object.creation_timestamp().map(|time| time.0).into_iter().chain(oldest).min();
+            let entry = entry_of(&object).filter(|entry| self.coverage.lacks(entry.time));
+            let entry = entry.and_then(|entry| self.filter.narrow(entry));
+            items.extend(entry.filter(|_| items.len() < MAX_OTHERS));
+            Ok(())
+        };
+        let odd = self.cluster.each::<K, K>(namespace, params, keep).await?;
+        let note = (items.len() == MAX_OTHERS).then(|| format!("only the first {MAX_OTHERS}"));
+        let entries = Listing { items, odd };
+        let source = Source { readable: true, oldest, note, unreadable: entries.oddities() };
+        Ok((entries.items, source))
+    }
+
+    async fn events(&self) -> (Vec<Entry>, Source) {
+        let read = |namespace| self.read(namespace, our_events(), Entry::of_event);
+        let (wanted, own) =
+            (self.filter.namespace.as_deref(), self.cluster.kube.default_namespace());
+        let error = match read(wanted).await {
+            Ok(read) => return read,
+            Err(error) => error,
+        };
+        if wanted.is_none()
+            && code(&error) == Some(403)
+            && let Ok((entries, source)) = read(Some(own)).await
+        {
+            let note = format!("only namespace {own}: you may not list events in all of them");
+            return (entries, Source { note: Some(note), ..source });
+        }
+        (Vec::new(), Source::unread(&error))
+    }
+
+    async fn clearances(&self) -> (Vec<Entry>, Source) {
+        let read = self.read(None, ListParams::default(), Entry::of_clearance).await;
+        installed(read).unwrap_or_else(|error| (Vec::new(), Source::unread(&error)))
+    }
+}
+
+fn our_events() -> ListParams {
+    labelled(&format!("{EVENT_LABEL}=true"))
 }
 
 pub async fn events(cluster: &Cluster, namespace: Option<&str>) -> Result<Listing<Event>> {
-    cluster.listing::<Event, _>(namespace, labelled(&format!("{EVENT_LABEL}=true"))).await
-}
-
-async fn read_events(cluster: &Cluster, filter: &Audit) -> (Vec<Event>, Source) {
-    let wanted = events(cluster, filter.namespace.as_deref()).await;
-    if filter.namespace.is_none() && wanted.as_ref().is_err_and(|error| code(error) == Some(403)) {
-        let own = cluster.kube.default_namespace();
-        if let Ok(events) = events(cluster, Some(own)).await {
-            let note = format!("only namespace {own}: you may not list events in all of them");
-            return Source::of(Ok(events), Some(note));
-        }
-    }
-    Source::of(wanted, None)
+    cluster.listing::<Event, _>(namespace, our_events()).await
 }
 
 pub async fn clearances(cluster: &Cluster) -> Result<Listing<NodeClearance>> {
-    match cluster.listing::<NodeClearance, _>(None, ListParams::default()).await {
-        Err(error) if code(&error) == Some(404) => bail!(lastcall_client::Error::NotInstalled),
-        listed => listed,
-    }
+    installed(cluster.listing::<NodeClearance, _>(None, ListParams::default()).await)
 }
 
-pub async fn records(cluster: &Cluster) -> Result<Listing<ScaleDownRecord>> {
-    match cluster.listing::<ScaleDownRecord, _>(None, ListParams::default()).await {
-        Err(error) if code(&error) == Some(404) => {
-            bail!("the cluster has no ScaleDownRecord resource, which comes with lastcall 0.2")
-        }
+fn installed<T>(clearances: Result<T>) -> Result<T> {
+    match clearances {
+        Err(error) if code(&error) == Some(404) => bail!(lastcall_client::Error::NotInstalled),
         listed => listed,
     }
 }

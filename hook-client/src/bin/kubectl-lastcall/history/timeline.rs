@@ -1,236 +1,246 @@
-//! Merges the record, clearances and events into one timeline. No I/O.
+//! Puts what the replicas recorded together, into one entry for each pod and scale-down. No I/O.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 
 use jiff::SignedDuration;
-use k8s_openapi::api::core::v1::Event;
-use lastcall_api::{RecordEntry, RecordPage, RecordedPod};
-use lastcall_client::NodeClearance;
-use serde::Serialize;
+use lastcall_api::{Fate, RecordEntry, RecordPage, RecordedPod};
+use lastcall_rules::fate::{PodOutcome, Prediction};
+use lastcall_rules::loss::Cause;
 
 use super::entry::{Entry, Kind};
-use crate::args::Audit;
+use super::filter::Filter;
 
 /// A clearance is usually created at most this long before its verdict's event.
 const TIME_TO_VERDICT: SignedDuration = SignedDuration::from_secs(60);
+/// Replicas note one pod's end within this time. A later end without a UID is a namesake's.
+const SAME_END: SignedDuration = SignedDuration::from_secs(60);
 
-/// How often each thing happened, retries included.
-#[derive(Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Totals {
-    pub placements_rejected: usize,
-    pub pods_rejected: usize,
-    pub placements_would_be_rejected: usize,
-    pub scale_downs_aborted: usize,
-    pub scale_downs_would_be_aborted: usize,
-    pub scale_downs_unverified: usize,
-    pub scale_downs_cleared: usize,
-    pub stuck_taints: usize,
-    pub pods_lost: usize,
+pub struct Timeline<'a> {
+    filter: &'a Filter,
+    entries: Vec<Entry>,
+    /// What every replica records of a node that was removed, by the node's UID.
+    told: HashSet<(Kind, String)>,
+    /// Most texts are repeated many times over.
+    texts: HashSet<Arc<str>>,
 }
 
-/// Keeps only the pods that were asked about. `None` if the entry is not about what was asked.
-fn narrowed(mut entry: Entry, filter: &Audit) -> Option<Entry> {
-    let is_wanted = |pod: &RecordedPod| {
-        filter.namespace.as_ref().is_none_or(|namespace| pod.namespace == *namespace)
-            && filter.pod.as_ref().is_none_or(|name| pod.name == *name || pod.to_string() == *name)
-    };
-    let is_about_pods = filter.namespace.is_some() || filter.pod.is_some();
-    if is_about_pods {
-        entry.pods.retain(is_wanted);
-        entry.pod_count = entry.pods.len();
-    }
-    let matches = filter.since.is_none_or(|since| entry.time.as_second() >= since.as_second())
-        && filter.node.as_ref().is_none_or(|node| entry.node == *node)
-        && !(is_about_pods && entry.pods.is_empty());
-    (matches && entry.count > 0).then_some(entry)
-}
-
-/// The record's entries, with what every replica noted told once, and each loss by itself.
-fn recorded(pages: &[RecordPage]) -> Vec<Entry> {
-    let mut all: Vec<&RecordEntry> = pages.iter().flat_map(|page| &page.entries).collect();
-    all.retain(|entry| entry.kind != Kind::Other);
-    all.sort_by_key(|entry| Reverse(entry.pod_count));
-    let mut told = BTreeSet::new();
-    all.retain(|entry| match (entry.kind, &entry.node_uid) {
-        (kind, Some(uid)) => told.insert((kind, uid.clone())),
-        (Kind::JobFinished, _) => {
-            told.insert((entry.kind, format!("{:?}", entry.pods.first().map(ToString::to_string))))
-        }
-        _ => true,
-    });
-    let split = |entry: Entry| -> Vec<Entry> {
-        if entry.kind != Kind::PodLost {
-            return vec![entry];
-        }
-        let unnamed = entry.pod_count.saturating_sub(entry.pods.len());
-        let bare = Entry { pods: Vec::new(), pod_count: unnamed, count: 1, ..entry };
-        let named = |pod| Entry { pods: vec![pod], pod_count: 1, ..bare.clone() };
-        entry.pods.into_iter().map(named).chain((unnamed > 0).then(|| bare.clone())).collect()
-    };
-    all.into_iter().cloned().map(Entry::from).flat_map(split).collect()
-}
-
-/// Oldest first. What several sources have is told once: by the record, or else by a clearance.
-pub fn merge(
-    pages: &[RecordPage],
-    events: &[Event],
-    clearances: &[NodeClearance],
-    filter: &Audit,
-) -> Vec<Entry> {
-    let (mut verdicts, mut entries): (Vec<_>, Vec<_>) =
-        recorded(pages).into_iter().partition(Entry::is_verdict);
-    let named: BTreeSet<_> = verdicts.iter().filter_map(|entry| entry.clearance.clone()).collect();
-    let stored = clearances.iter().filter_map(Entry::of_clearance);
-    verdicts
-        .extend(stored.filter(|entry| entry.clearance.iter().all(|name| !named.contains(name))));
-    let key = |entry: &Entry, pod: Option<&RecordedPod>| {
-        (entry.kind, entry.advisory, entry.node.clone(), pod.map(ToString::to_string))
-    };
-    let keys = entries.iter().flat_map(|entry| [key(entry, None), key(entry, entry.pods.first())]);
-    let on_record: BTreeSet<_> = keys.collect();
-
-    verdicts.sort_by_key(|verdict| Reverse(verdict.time));
-    let mut unmatched = BTreeMap::<_, Vec<&Entry>>::new();
-    for verdict in &verdicts {
-        unmatched.entry((verdict.node.clone(), verdict.kind)).or_default().push(verdict);
+impl<'a> Timeline<'a> {
+    pub fn new(filter: &'a Filter) -> Self {
+        Self { filter, entries: Vec::new(), told: HashSet::new(), texts: HashSet::new() }
     }
 
-    let mut events: Vec<_> = events.iter().collect();
-    events.sort_by_key(|event| &event.last_timestamp);
-    for event in events {
-        let is_new = |entry: &Entry| !on_record.contains(&key(entry, entry.pods.first()));
-        let Some(mut entry) = Entry::of_event(event).filter(is_new) else { continue };
+    /// `is_running` says whether the page's replica still follows the jobs that it waited for.
+    pub fn add_page(&mut self, page: RecordPage, is_running: bool) {
+        for mut recorded in page.entries.into_iter().filter(|entry| entry.kind != Kind::Other) {
+            let told = recorded.node_uid.take().map(|uid| (recorded.kind, uid));
+            let is_news = told.is_none_or(|told| self.told.insert(told));
+            for entry in split(recorded) {
+                if is_news || entry.is_about_one_pod() {
+                    self.add(Entry { is_followed: is_running, ..entry });
+                }
+            }
+        }
+        self.texts.clear();
+    }
+
+    fn add(&mut self, entry: Entry) {
+        let Some(mut entry) = self.filter.narrow(entry) else { return };
+        let optional = [&mut entry.requester, &mut entry.taint].into_iter().flatten();
+        for text in optional.chain([&mut entry.node, &mut entry.message]) {
+            match self.texts.get(text) {
+                Some(known) => *text = Arc::clone(known),
+                None => drop(self.texts.insert(Arc::clone(text))),
+            }
+        }
+        entry.pods.shrink_to_fit();
+        self.entries.push(entry);
+    }
+
+    /// Adds what the record does not tell. What both of these have is told by the clearance.
+    pub fn add_others(&mut self, mut clearances: Vec<Entry>, mut events: Vec<Entry>) {
+        let key = |entry: &Entry| {
+            let pod = entry.pods.first().map(ToString::to_string);
+            (entry.kind, Arc::clone(&entry.node), pod.filter(|_| entry.is_about_one_pod()))
+        };
+        let mut untold: BTreeSet<_> = events.iter().map(key).collect();
+        let mut verdicts = BTreeMap::<_, Vec<&Entry>>::new();
+        let named: BTreeSet<_> =
+            self.entries.iter().filter_map(|it| it.clearance.as_ref()).collect();
+        clearances.retain(|entry| entry.clearance.iter().all(|name| !named.contains(name)));
+        for entry in self.entries.iter().chain(&clearances).filter(|_| !events.is_empty()) {
+            if entry.is_verdict() {
+                verdicts.entry((&entry.node, entry.kind)).or_default().push(entry);
+            } else {
+                untold.remove(&key(entry));
+                untold.remove(&(entry.kind, Arc::clone(&entry.node), None));
+            }
+        }
+        for all in verdicts.values_mut() {
+            all.sort_by_key(|verdict| Reverse(verdict.time));
+        }
+        events.retain(|event| untold.contains(&key(event)));
+        events.sort_by_key(|event| event.time);
         // An event counts a series of verdicts but names only the last one's clearance, and any of
-        // them may have been released or pruned. Keep just the ones that no clearance tells of.
-        let first = event.first_timestamp.as_ref().map_or(entry.time, |first| first.0);
-        if let Some(verdicts) = unmatched.get_mut(&(entry.node.clone(), entry.kind)) {
-            verdicts.retain(|verdict| {
-                let during = verdict.time.as_second() <= entry.time.as_second()
-                    && first.duration_since(verdict.time) <= TIME_TO_VERDICT;
-                let counted = entry.count > 0 && (during || verdict.clearance == entry.clearance);
-                entry.count = entry.count.saturating_sub(usize::from(counted) * verdict.count);
+        // them may have been released or pruned. Keep just the ones that nothing else tells of.
+        for event in &mut events {
+            let same = verdicts.iter_mut().find(|(key, _)| **key == (&event.node, event.kind));
+            let Some((_, same)) = same else { continue };
+            same.retain(|verdict| {
+                let during = verdict.time.as_second() <= event.time.as_second()
+                    && event.first.duration_since(verdict.time) <= TIME_TO_VERDICT;
+                let counted = event.count > 0 && (during || verdict.clearance == event.clearance);
+                event.count = event.count.saturating_sub(usize::from(counted) * verdict.count);
                 !counted
             });
         }
-        entries.push(entry);
+        for entry in clearances.into_iter().chain(events).filter(|entry| entry.count > 0) {
+            self.add(entry);
+        }
     }
-    entries.extend(verdicts);
-    let mut entries: Vec<_> =
-        entries.into_iter().filter_map(|entry| narrowed(entry, filter)).collect();
-    entries.sort_by_key(|entry| (entry.time.as_second(), entry.kind));
+
+    /// Oldest first.
+    pub fn finish(self) -> Vec<Entry> {
+        fn place(entry: &Entry) -> impl Ord {
+            let pod = entry.pods.first().filter(|_| entry.is_about_one_pod());
+            (&entry.node, pod.map(RecordedPod::key), entry.time)
+        }
+        let mut entries = self.entries;
+        entries.sort_unstable_by(|a, b| place(a).cmp(&place(b)));
+        entries.dedup_by(|later, entry| is_same_story(entry, later) && merge(entry, later));
+        predict_aborts(&mut entries);
+        for entry in entries.iter_mut().filter(|entry| entry.is_about_one_pod()) {
+            // Nothing follows a pod that audit mode let land.
+            if !entry.is_followed || entry.until.is_none() {
+                entry.outcome.get_or_insert(PodOutcome::Unknown);
+            }
+        }
+        entries.sort_unstable_by(|a, b| {
+            let when = |entry: &Entry| (entry.time.as_second(), entry.kind);
+            when(a).cmp(&when(b)).then_with(|| place(a).cmp(&place(b)))
+        });
+        entries
+    }
+}
+
+/// One entry for each pod, where the entry is about what became of pods, and one for any unnamed.
+fn split(mut recorded: RecordEntry) -> Vec<Entry> {
+    for pod in &mut recorded.pods {
+        pod.fate.get_or_insert(Fate {
+            outcome: Entry::outcome_of(recorded.kind, recorded.advisory),
+            cause: recorded.cause,
+            // This is as 0.2 counted, but for a caller's clearance, which any old pod aborts.
+            saved: matches!(recorded.kind, Kind::BindingRejected | Kind::JobFinished)
+                || (recorded.kind == Kind::ScaleDownAborted && recorded.taint.is_some()),
+            prediction: Entry::prediction_of(recorded.kind, recorded.advisory),
+            ended_by: None,
+        });
+    }
+    let mut whole = Entry::from(recorded);
+    if !Entry::concerns_single_pods(whole.kind) {
+        return vec![whole];
+    }
+    let pods = std::mem::take(&mut whole.pods);
+    whole.pod_count = whole.pod_count.saturating_sub(pods.len());
+    let single = |pod: RecordedPod| {
+        let Fate { outcome, ended_by, cause, prediction, saved } = pod.fate.unwrap_or_default();
+        let entry = Entry { pods: vec![pod], pod_count: 1, ..whole.clone() };
+        Entry { outcome, ended_by, cause, prediction, saved, ..entry }
+    };
+    let mut entries: Vec<_> = pods.into_iter().map(single).collect();
+    entries.extend((whole.pod_count > 0).then_some(whole));
     entries
 }
 
-pub fn totals(entries: &[Entry]) -> Totals {
-    let mut totals = Totals::default();
-    let mut rejected = BTreeSet::new();
-    let mut stuck = BTreeSet::new();
-    for entry in entries {
-        match (entry.kind, entry.advisory) {
-            (Kind::BindingRejected, false) => {
-                totals.placements_rejected += entry.count;
-                rejected.extend(entry.pods.iter().map(ToString::to_string));
-            }
-            (Kind::BindingRejected, true) => totals.placements_would_be_rejected += entry.count,
-            (Kind::ScaleDownAborted, false) => totals.scale_downs_aborted += entry.count,
-            (Kind::ScaleDownAborted, true) => totals.scale_downs_would_be_aborted += entry.count,
-            (Kind::ScaleDownUnverified, _) => totals.scale_downs_unverified += entry.count,
-            (Kind::ScaleDownCleared, _) => totals.scale_downs_cleared += entry.count,
-            (Kind::StuckTaint, _) => stuck.extend([&entry.node]),
-            (Kind::PodLost, _) => totals.pods_lost += entry.pod_count,
-            _ => {}
+fn is_same_story(entry: &Entry, later: &Entry) -> bool {
+    let ([pod], [other]) = (&entry.pods[..], &later.pods[..]) else { return false };
+    let is_same_pod = match (&pod.uid, &other.uid) {
+        (Some(uid), Some(other)) => uid == other,
+        _ => {
+            matches!(entry.outcome, None | Some(PodOutcome::KeptOff))
+                || later.time.duration_since(entry.time) <= SAME_END
+        }
+    };
+    let is_same_scale_down = match (entry.outcome, later.outcome) {
+        (Some(PodOutcome::Stayed), next) => {
+            matches!(next, Some(PodOutcome::Stayed | PodOutcome::Unknown))
+        }
+        (Some(PodOutcome::KeptOff), next) => {
+            matches!(next, Some(PodOutcome::KeptOff | PodOutcome::Lost))
+        }
+        _ => true,
+    };
+    entry.is_about_one_pod()
+        && later.is_about_one_pod()
+        && (&entry.node, pod.key()) == (&later.node, other.key())
+        && is_same_pod
+        && is_same_scale_down
+}
+
+/// Always true, for `dedup_by`.
+fn merge(entry: &mut Entry, later: &mut Entry) -> bool {
+    // A replica that has lost sight of a job yields to one that waits for it.
+    let rank = |entry: &Entry| match entry.outcome {
+        Some(PodOutcome::Unknown) | None => (PodOutcome::Unknown, Reverse(Some(entry.time))),
+        Some(seen) => (seen, Reverse(None)),
+    };
+    let is_better =
+        (rank(later), later.cause, !later.saved) < (rank(entry), entry.cause, !entry.saved);
+    // What enforcement would have done first decides, unless it would have died while it waited.
+    let keeps_prediction = entry.prediction == Some(Prediction::KeptOff)
+        || (entry.prediction == Some(Prediction::WaitedFor)
+            && later.cause.is_none_or(|cause| cause == Cause::CutShort));
+    let (prediction, saved) = (entry.prediction, entry.saved);
+    if is_better {
+        (entry.outcome, entry.cause) = (later.outcome, later.cause);
+        (entry.prediction, entry.saved) = (later.prediction, later.saved);
+    }
+    if keeps_prediction {
+        entry.predict(prediction, saved);
+    }
+    if (entry.kind, later.kind) == (Kind::BindingRejected, Kind::BindingRejected) {
+        entry.count += later.count;
+    }
+    let is_end = matches!(later.kind, Kind::PodLost | Kind::JobFinished);
+    if (is_better && is_end) || entry.kind == Kind::WaitEnded {
+        (entry.kind, entry.advisory) = (later.kind, later.advisory);
+        (entry.message, entry.clearance) = (Arc::clone(&later.message), later.clearance.take());
+    }
+    if let ([pod], [other]) = (&mut entry.pods[..], &mut later.pods[..]) {
+        pod.owner = pod.owner.take().or(other.owner.take());
+        pod.uid = pod.uid.take().or(other.uid.take());
+    }
+    entry.ended_by = entry.ended_by.or(later.ended_by);
+    entry.until = later.until.or(entry.until);
+    entry.requester = entry.requester.take().or(later.requester.take());
+    entry.taint = entry.taint.take().or(later.taint.take());
+    entry.is_followed |= later.is_followed;
+    (entry.first, entry.time) = (entry.first.min(later.first), later.time);
+    true
+}
+
+/// Under enforcement, nothing would have happened to the pods that would have aborted a scale-down.
+fn predict_aborts(entries: &mut [Entry]) {
+    let aborts = entries.iter().filter(|it| it.kind == Kind::ScaleDownAborted && it.advisory);
+    let mut stopped = BTreeMap::new();
+    for abort in aborts {
+        for pod in &abort.pods {
+            let saved = pod.fate.is_some_and(|fate| fate.saved);
+            stopped.insert((Arc::clone(&abort.node), pod.to_string()), saved);
         }
     }
-    Totals { pods_rejected: rejected.len(), stuck_taints: stuck.len(), ..totals }
+    let is_open = |entry: &&mut Entry| {
+        entry.is_about_one_pod() && entry.prediction.is_some_and(|it| it != Prediction::KeptOff)
+    };
+    for entry in entries.iter_mut().filter(is_open) {
+        let pod = entry.pods.first().map(ToString::to_string).unwrap_or_default();
+        if let Some(saved) = stopped.get(&(Arc::clone(&entry.node), pod)) {
+            entry.predict(Some(Prediction::Stays), *saved);
+        }
+    }
 }
 
 #[cfg(test)]
-mod tests {
-    use lastcall_api::{
-        EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_NODE_ANNOTATION,
-    };
-    use serde_json::{Value, from_value, json};
-
-    use super::*;
-
-    fn event(reason: &str, minute: u8, about: &Value, annotations: &Value) -> Event {
-        let time = format!("2030-01-01T00:{minute:02}:00Z");
-        let metadata = json!({"annotations": annotations});
-        from_value(json!({"metadata": metadata, "involvedObject": about, "reason": reason,
-            "count": 3, "lastTimestamp": time}))
-        .unwrap()
-    }
-
-    fn timeline(filter: &Audit) -> Vec<Entry> {
-        let node = json!({"kind": "Node", "name": "a"});
-        let pod = json!({"kind": "Pod", "namespace": "ci", "name": "job"});
-        let on_b = json!({EVENT_NODE_ANNOTATION: "b", EVENT_ADVISORY_ANNOTATION: "true"});
-        let events = [
-            event("BindingRejected", 3, &pod, &on_b),
-            event("ScaleDownAborted", 2, &node, &json!({EVENT_CLEARANCE_ANNOTATION: "kept"})),
-            event("ScaleDownCleared", 1, &node, &json!({EVENT_CLEARANCE_ANNOTATION: "released"})),
-            event("FromALaterRelease", 1, &node, &json!({})),
-        ];
-        let clearance = |name: &str, status: Value| {
-            let metadata = json!({"name": name, "creationTimestamp": "2030-01-01T00:01:00Z"});
-            from_value(json!({"metadata": metadata, "spec": {"nodeName": "a"}, "status": status}))
-                .unwrap()
-        };
-        let web = json!({"namespace": "shop", "name": "web", "state": "Bound"});
-        let abort = || json!({"verdict": "Abort", "podCount": 1, "pods": [web]});
-        let clearances = [
-            clearance("first", abort()),
-            clearance("second", abort()),
-            clearance("kept", abort()),
-            clearance("standing", json!({"verdict": "Safe"})),
-        ];
-        merge(&[], &events, &clearances, filter)
-    }
-
-    const ALL: Audit =
-        Audit { since: None, node: None, pod: None, namespace: None, all_namespaces: false };
-
-    #[test]
-    fn a_verdict_counts_once_and_audit_mode_counts_apart() {
-        let expected = Totals {
-            placements_would_be_rejected: 3,
-            scale_downs_aborted: 3,
-            scale_downs_cleared: 3,
-            ..Totals::default()
-        };
-        assert_eq!(totals(&timeline(&ALL)), expected);
-    }
-
-    #[test]
-    fn a_loss_that_two_replicas_and_an_event_tell_of_counts_once_with_its_unnamed_pods() {
-        let pod = RecordedPod { namespace: "ci".into(), name: "job".into(), owner: None };
-        let lost = RecordEntry::new(Kind::PodLost, "a", "", jiff::Timestamp::UNIX_EPOCH);
-        let lost = RecordEntry { node_uid: Some("uid".into()), ..lost.about([pod], 300) };
-        let page = RecordPage { entries: vec![lost], ..RecordPage::default() };
-        let about = json!({"kind": "Pod", "namespace": "ci", "name": "job"});
-        let event = event("PodLost", 1, &about, &json!({EVENT_NODE_ANNOTATION: "a"}));
-
-        let entries = merge(&[page.clone(), page], &[event], &[], &ALL);
-
-        assert_eq!((entries.len(), totals(&entries).pods_lost), (2, 300));
-    }
-
-    #[test]
-    fn filters_apply_to_both_sources() {
-        use Kind::{BindingRejected, ScaleDownAborted, ScaleDownCleared};
-        let since = "2030-01-01T00:03:00.5Z".parse().ok();
-        let cases: [(Audit, &[Kind]); 4] = [
-            (ALL, &[ScaleDownAborted, ScaleDownCleared, BindingRejected]),
-            (Audit { since, ..ALL }, &[BindingRejected]),
-            (Audit { node: Some("b".into()), ..ALL }, &[BindingRejected]),
-            (Audit { namespace: Some("shop".into()), ..ALL }, &[ScaleDownAborted]),
-        ];
-        for (filter, expected) in cases {
-            let mut kinds: Vec<_> = timeline(&filter).iter().map(|entry| entry.kind).collect();
-            kinds.dedup();
-            assert_eq!(kinds, expected);
-        }
-    }
-}
+#[path = "timeline_tests.rs"]
+mod tests;

@@ -2,9 +2,9 @@
 //! Results go to standard output; progress and errors go to standard error.
 
 use std::fmt::Display;
-use std::io::{Write, stderr, stdout};
+use std::io::{self, BufWriter, Write, stderr, stdout};
 
-use lastcall_rules::text::plain;
+use lastcall_rules::text::{is_unprintable, plain};
 use serde::Serialize;
 
 use super::board;
@@ -27,11 +27,38 @@ pub fn note(line: impl AsRef<str>) {
 
 /// As YAML if that is the format, and otherwise as JSON.
 pub fn data(format: Format, value: &impl Serialize) {
-    let text = match format {
-        Format::Yaml => serde_saphyr::to_string(value).ok(),
-        _ => serde_json::to_string_pretty(value).ok(),
-    };
-    let _ = writeln!(stdout(), "{}", text.unwrap_or_default().trim_end());
+    let mut out = Escaping(BufWriter::new(stdout()));
+    if format == Format::Yaml {
+        let _ = serde_saphyr::to_io_writer(&mut out, value);
+    } else {
+        let _ = serde_json::to_writer_pretty(&mut out, value);
+        let _ = writeln!(out);
+    }
+}
+
+/// Escapes the characters that JSON and YAML allow in a string, and that a terminal would act on.
+/// Both serializers write whole characters.
+struct Escaping<W>(W);
+
+impl<W: Write> Write for Escaping<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let is_escaped = |c: char| c > '~' && is_unprintable(c);
+        if bytes.iter().all(|byte| *byte <= b'~') {
+            return self.0.write(bytes);
+        }
+        for c in String::from_utf8_lossy(bytes).chars() {
+            if is_escaped(c) {
+                write!(self.0, "\\u{:04x}", u32::from(c))?;
+            } else {
+                write!(self.0, "{c}")?;
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 pub fn csv<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {

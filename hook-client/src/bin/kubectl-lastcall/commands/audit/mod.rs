@@ -3,59 +3,93 @@
 mod summary;
 mod text;
 
-use anyhow::{Result, bail};
-use serde_json::json;
+use std::collections::BTreeMap;
+use std::fmt::Debug;
 
-use self::summary::{Fate, Summary};
+use anyhow::{Result, bail};
+use lastcall_api::Fate;
+use serde::Serialize;
+
+use self::summary::{Count, Row, Summary, Totals};
 use crate::args::{Audit, Format};
 use crate::cluster::Cluster;
-use crate::history::{Entry, History, Kind, timeline};
+use crate::history::coverage::Coverage;
+use crate::history::sources::Sources;
+use crate::history::{Entry, Filter, History, Kind};
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, note};
 
-pub async fn run(cluster: &Cluster, filter: Audit, format: Format) -> Result<Exit> {
-    let History { mut entries, coverage, sources, .. } = History::read(cluster, &filter).await;
+const FIELDS: [(&str, Count); 12] = [
+    ("podsSaved", Count::Saved),
+    ("podsWouldBeSaved", Count::WouldBeSaved),
+    ("podsSteered", Count::Steered),
+    ("jobsHeld", Count::JobHeld),
+    ("jobsWouldBeHeld", Count::JobWouldBeHeld),
+    ("jobsFinished", Count::JobFinished),
+    ("jobsEvictedAtLimit", Count::JobEvictedAtLimit),
+    ("podsEvicted", Count::Evicted),
+    ("podsDeleted", Count::Deleted),
+    ("podsUnknown", Count::Unknown),
+    ("podsLost", Count::Lost),
+    ("podsLostPreventably", Count::LostPreventably),
+];
+
+#[derive(Serialize)]
+struct Report<'a> {
+    summary: Figures<'a>,
+    coverage: &'a Coverage,
+    entries: &'a [&'a Entry],
+    totals: &'a Totals,
+    sources: &'a Sources,
+}
+
+#[derive(Serialize)]
+struct Figures<'a> {
+    /// `None` stands for unknown.
+    #[serde(flatten)]
+    pods: BTreeMap<&'static str, Option<usize>>,
+    owners: &'a [Row<'a>],
+}
+
+pub async fn run(cluster: &Cluster, args: Audit, format: Format) -> Result<Exit> {
+    let Audit { since, node, pod, namespace, .. } = args;
+    let filter = Filter { since, node, namespace, pod, owner: None };
+    let History { entries, coverage, sources } = History::read(cluster, &filter).await;
     if sources.all().iter().all(|(_, source)| !source.readable) {
         let mut causes: Vec<_> = sources.all().iter().filter_map(|(_, s)| s.note.clone()).collect();
         causes.dedup();
         bail!("could read neither events nor clearances nor the record: {}", causes.join("; "));
     }
-    let (totals, summary) = (timeline::totals(&entries), Summary::of(&entries));
+    let summary = Summary::of(&entries);
     // Routine scale-downs would bury the rest, but they complete the story of one node or pod.
-    let is_routine =
-        |kind| matches!(kind, Kind::ScaleDownCleared | Kind::NodeRemoved | Kind::PodEvicted);
+    let is_routine = |entry: &Entry| match entry.kind {
+        Kind::ScaleDownCleared | Kind::NodeRemoved => true,
+        Kind::PodEvicted => entry.ended_by.is_none(),
+        _ => false,
+    };
     let wants_all = filter.node.is_some() || filter.pod.is_some() || format == Format::Csv;
-    entries.retain(|entry| wants_all || !is_routine(entry.kind));
+    let shown: Vec<_> = entries.iter().filter(|entry| wants_all || !is_routine(entry)).collect();
 
     match format {
-        Format::Text => text::print(&entries, &summary, &totals, &coverage, &sources),
+        Format::Text => text::print(&shown, &summary, &coverage, &sources),
         Format::Csv => {
-            print_csv(&entries);
+            print_csv(&shown);
             text::caveats(&coverage).into_iter().for_each(note);
         }
         Format::Json | Format::Yaml => {
-            // Null stands for unknown.
-            let known =
-                |fate, complete: bool| Some(summary.pods(fate)).filter(|n| *n > 0 || complete);
-            let summary = json!({
-                "podsSaved": known(Fate::Saved, coverage.complete),
-                "podsWouldBeSaved": known(Fate::WouldBeSaved, coverage.complete),
-                "podsSteered": known(Fate::Steered, coverage.complete),
-                "jobsHeld": known(Fate::JobHeld, coverage.complete),
-                "jobsWouldBeHeld": known(Fate::JobWouldBeHeld, coverage.complete),
-                "jobsFinished": known(Fate::JobFinished, coverage.complete),
-                "podsEvicted": known(Fate::Evicted, coverage.evictions_complete),
-                "podsLost": known(Fate::Lost, coverage.complete),
-                "podsLostPreventably": known(Fate::LostPreventably, coverage.complete),
-                "owners": summary.owners,
-            });
-            let report = json!({
-                "summary": summary,
-                "coverage": coverage,
-                "entries": entries,
-                "totals": totals,
-                "sources": sources,
-            });
+            let figure = |(field, count): (_, Count)| {
+                (
+                    field,
+                    Some(summary.pods.of(count)).filter(|n| *n > 0 || count.is_exact(&coverage)),
+                )
+            };
+            let report = Report {
+                summary: Figures { pods: FIELDS.map(figure).into(), owners: &summary.owners },
+                coverage: &coverage,
+                entries: &shown,
+                totals: &summary.totals,
+                sources: &sources,
+            };
             output::data(format, &report);
         }
     }
@@ -63,22 +97,31 @@ pub async fn run(cluster: &Cluster, filter: Audit, format: Format) -> Result<Exi
 }
 
 /// A row for each pod, so that a spreadsheet can group them.
-fn print_csv(entries: &[Entry]) {
+fn print_csv(entries: &[&Entry]) {
+    fn word(value: Option<impl Debug>) -> String {
+        value.map(|value| format!("{value:?}")).unwrap_or_default()
+    }
     let rows = entries.iter().flat_map(|entry| {
-        let pods = entry.pods.iter().map(Some).chain(entry.pods.is_empty().then_some(None));
-        pods.map(move |pod| {
+        let unnamed = Fate { outcome: entry.outcome, cause: entry.cause, ..Fate::default() };
+        let pods = entry.fates().map(|(pod, fate)| (Some(pod), fate));
+        pods.chain(entry.pods.is_empty().then_some((None, unnamed))).map(move |(pod, fate)| {
             [
                 format!("{:.0}", entry.time),
                 format!("{:?}", entry.kind),
                 entry.advisory.to_string(),
                 entry.count.to_string(),
-                entry.node.clone(),
+                entry.node.to_string(),
                 pod.map(|pod| pod.namespace.clone()).unwrap_or_default(),
                 pod.map(|pod| pod.name.clone()).unwrap_or_default(),
                 pod.and_then(|pod| pod.owner.clone()).unwrap_or_default(),
-                entry.requester.clone().unwrap_or_default(),
-                entry.cause.map(|cause| cause.is_preventable().to_string()).unwrap_or_default(),
-                entry.message.clone(),
+                entry.requester.as_deref().unwrap_or_default().to_owned(),
+                word(fate.cause.map(lastcall_rules::loss::Cause::is_preventable)),
+                entry.message.to_string(),
+                word(fate.outcome),
+                word(fate.ended_by),
+                word(fate.cause),
+                word(fate.prediction),
+                word(pod.map(|_| fate.saved)),
             ]
         })
     });
@@ -94,6 +137,11 @@ fn print_csv(entries: &[Entry]) {
         "requester",
         "preventable",
         "message",
+        "outcome",
+        "endedBy",
+        "cause",
+        "prediction",
+        "saved",
     ];
     output::csv(header, rows);
 }

@@ -1,15 +1,19 @@
-//! Totals that count pods and owners, and not retries. No I/O.
+//! The one set of counts, behind every format. No I/O.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 
+use lastcall_api::RecordedPod;
+use lastcall_rules::fate::{PodOutcome, Prediction};
 use serde::Serialize;
 
+use crate::history::coverage::Coverage;
 use crate::history::{Entry, Kind};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+/// What pods are counted under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Fate {
+pub enum Count {
     Lost,
     /// Of the lost ones.
     LostPreventably,
@@ -20,125 +24,158 @@ pub enum Fate {
     JobWouldBeHeld,
     JobFinished,
     Evicted,
+    /// Of the evicted ones.
+    JobEvictedAtLimit,
+    Deleted,
+    Unknown,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Row {
-    pub namespace: String,
+pub struct Row<'a> {
+    pub namespace: &'a str,
     /// `None` for pods that have none, or whose owner is not on record.
-    pub owner: Option<String>,
-    pub pods: BTreeMap<Fate, usize>,
+    pub owner: Option<&'a str>,
+    pub pods: Counts,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Counts(BTreeMap<Count, usize>);
+
+/// How often each thing happened.
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Totals {
+    pub placements_rejected: usize,
+    pub pods_rejected: usize,
+    pub placements_would_be_rejected: usize,
+    pub scale_downs_aborted: usize,
+    pub scale_downs_would_be_aborted: usize,
+    pub scale_downs_unverified: usize,
+    pub scale_downs_cleared: usize,
+    pub stuck_taints: usize,
+    pub pods_lost: usize,
 }
 
 #[derive(Debug, Default)]
-pub struct Summary {
+pub struct Summary<'a> {
     /// Those who lost most come first.
-    pub owners: Vec<Row>,
-    pods: BTreeMap<Fate, usize>,
+    pub owners: Vec<Row<'a>>,
+    pub pods: Counts,
+    pub totals: Totals,
 }
 
-fn fates(entry: &Entry) -> Vec<Fate> {
-    let either = |real, audited| if entry.advisory { audited } else { real };
-    let is_job = entry.until.is_some();
-    let saved = entry.kind.saves_pods().then(|| either(Fate::Saved, Fate::WouldBeSaved));
-    let other = match entry.kind {
-        Kind::PodLost => Some(Fate::Lost),
-        Kind::PodSteered if !entry.advisory => Some(Fate::Steered),
-        Kind::EvictionHeld | Kind::DeletionHeld if is_job => {
-            Some(either(Fate::JobHeld, Fate::JobWouldBeHeld))
+impl Count {
+    /// Whether the record has every pod that belongs here.
+    pub fn is_exact(self, coverage: &Coverage) -> bool {
+        match self {
+            Self::Evicted | Self::JobEvictedAtLimit | Self::Deleted => coverage.evictions_complete,
+            _ => coverage.complete,
         }
-        Kind::JobFinished => Some(Fate::JobFinished),
-        Kind::PodEvicted => Some(Fate::Evicted),
-        _ => None,
-    };
-    let preventably = entry.cause.filter(|cause| cause.is_preventable());
-    saved.into_iter().chain(other).chain(preventably.map(|_| Fate::LostPreventably)).collect()
+    }
+
+    /// Other than being saved, which a verdict's pods can be too.
+    fn of(entry: &Entry) -> impl Iterator<Item = Self> {
+        let ended = |outcome| entry.outcome == Some(outcome);
+        let is_held = entry.until.is_some() && entry.prediction.is_none();
+        let counts = [
+            (Self::Lost, ended(PodOutcome::Lost)),
+            (
+                Self::LostPreventably,
+                entry.cause.is_some_and(lastcall_rules::loss::Cause::is_preventable),
+            ),
+            (Self::Steered, entry.kind == Kind::PodSteered && !entry.advisory),
+            (Self::JobHeld, is_held),
+            (Self::JobWouldBeHeld, entry.prediction == Some(Prediction::WaitedFor)),
+            (Self::JobFinished, entry.kind == Kind::JobFinished),
+            (Self::Evicted, ended(PodOutcome::Evicted)),
+            (Self::JobEvictedAtLimit, entry.was_evicted_at_its_limit()),
+            (Self::Deleted, ended(PodOutcome::Deleted) && is_held),
+            (Self::Unknown, ended(PodOutcome::Unknown) && is_held),
+        ];
+        counts.into_iter().filter_map(|(count, holds)| holds.then_some(count))
+    }
 }
 
-impl Summary {
-    pub fn of(entries: &[Entry]) -> Self {
-        let all_pods = || entries.iter().flat_map(|entry| &entry.pods);
-        let with_owner = all_pods().filter(|pod| !pod.name.is_empty() && pod.owner.is_some());
-        let owner_of: BTreeMap<_, _> =
-            with_owner.map(|pod| (pod.to_string(), &pod.owner)).collect();
-        let (mut summary, mut seen) = (Self::default(), BTreeSet::new());
-        let mut owners = BTreeMap::<_, BTreeMap<Fate, usize>>::new();
+impl Counts {
+    pub fn of(&self, count: Count) -> usize {
+        self.0.get(&count).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, count: Count, pods: usize) {
+        *self.0.entry(count).or_default() += pods;
+    }
+}
+
+impl<'a> Summary<'a> {
+    pub fn of(entries: &'a [Entry]) -> Self {
+        let (mut all, mut owners) = (Counts::default(), BTreeMap::<_, Counts>::new());
+        let mut add = |pod: Option<&'a RecordedPod>, count, pods| {
+            all.add(count, pods);
+            if let Some(RecordedPod { namespace, owner, .. }) = pod {
+                owners.entry((&**namespace, owner.as_deref())).or_default().add(count, pods);
+            }
+        };
+        let losses = entries.iter().filter(|entry| entry.outcome == Some(PodOutcome::Lost));
+        let lost: HashSet<_> =
+            losses.filter_map(|it| Some((&it.node, identity(it.pods.first()?)))).collect();
+        // A pod that is kept off several nodes, or stops several scale-downs, is saved once.
+        let mut saved = HashSet::new();
         for entry in entries {
-            for fate in fates(entry) {
-                if entry.kind == Kind::PodLost && entry.pods.is_empty() {
-                    *summary.pods.entry(fate).or_default() += entry.pod_count;
-                }
-                for pod in &entry.pods {
-                    // A pod is steered once, as it is created, so there each count is a pod.
-                    let count = match fate {
-                        Fate::Steered => entry.count,
-                        Fate::Lost | Fate::LostPreventably => 1,
-                        _ => usize::from(seen.insert((fate, pod.to_string()))),
-                    };
-                    let owner = *owner_of.get(&pod.to_string()).unwrap_or(&&pod.owner);
-                    *owners.entry((&pod.namespace, owner)).or_default().entry(fate).or_default() +=
-                        count;
-                    *summary.pods.entry(fate).or_default() += count;
+            // A pod is steered once, as it is created, so there each repeat is a pod.
+            let pods = if entry.kind == Kind::PodSteered { entry.count } else { entry.pod_count };
+            Count::of(entry).for_each(|count| add(entry.pods.first(), count, pods));
+            for (pod, fate) in entry.fates().filter(|(_, fate)| fate.saved) {
+                let (count, way) = match fate.prediction {
+                    Some(_) => (Count::WouldBeSaved, None),
+                    None if lost.contains(&(&entry.node, identity(pod))) => continue,
+                    None => (Count::Saved, fate.outcome),
+                };
+                if saved.insert((way, identity(pod))) {
+                    add(Some(pod), count, 1);
                 }
             }
         }
-        summary.owners.extend(owners.into_iter().map(|((namespace, owner), pods)| Row {
-            namespace: namespace.clone(),
-            owner: owner.clone(),
-            pods,
-        }));
-        summary.owners.sort_by_key(|owner| {
-            Reverse((owner.count(Fate::Lost), owner.pods.values().sum::<usize>()))
+        let row = |((namespace, owner), pods)| Row { namespace, owner, pods };
+        let mut owners: Vec<_> = owners.into_iter().map(row).collect();
+        owners.sort_by_key(|Row { pods, .. }| {
+            Reverse((pods.of(Count::Lost), pods.0.values().sum::<usize>()))
         });
-        summary
+        let totals = Totals { pods_lost: all.of(Count::Lost), ..Totals::of(entries) };
+        Self { owners, pods: all, totals }
     }
 
-    pub fn pods(&self, fate: Fate) -> usize {
-        self.pods.get(&fate).copied().unwrap_or(0)
-    }
-
-    pub fn owners_with(&self, fate: Fate) -> usize {
-        self.owners.iter().filter(|owner| owner.owner.is_some() && owner.count(fate) > 0).count()
+    pub fn owners_with(&self, count: Count) -> usize {
+        self.owners.iter().filter(|row| row.owner.is_some() && row.pods.of(count) > 0).count()
     }
 }
 
-impl Row {
-    pub fn count(&self, fate: Fate) -> usize {
-        self.pods.get(&fate).copied().unwrap_or(0)
-    }
+fn identity(pod: &RecordedPod) -> ((&str, &str), Option<&str>) {
+    (pod.key(), pod.uid.as_deref())
 }
 
-#[cfg(test)]
-mod tests {
-    use lastcall_api::{RecordEntry, RecordedPod};
-    use lastcall_rules::loss::Cause;
-
-    use super::*;
-
-    #[test]
-    fn a_pod_counts_once_under_its_owner_however_often_it_was_stopped() {
-        let entry = |kind, name: &str, owner: Option<&str>| -> Entry {
-            let (namespace, owner) = ("ci".into(), owner.map(String::from));
-            let pod = RecordedPod { namespace, name: name.into(), owner };
-            let entry =
-                RecordEntry::new(kind, "a", "", jiff::Timestamp::UNIX_EPOCH).about([pod], 1);
-            RecordEntry { count: 7, ..entry }.into()
-        };
-        let lost = |cause| Entry { cause: Some(cause), ..entry(Kind::PodLost, "db", None) };
-        let summary = Summary::of(&[
-            entry(Kind::ScaleDownAborted, "one", None),
-            entry(Kind::BindingRejected, "one", Some("Job/build")),
-            entry(Kind::BindingRejected, "two", Some("Job/build")),
-            entry(Kind::PodSteered, "", Some("Job/build")),
-            Entry { advisory: true, ..entry(Kind::BindingRejected, "three", None) },
-            lost(Cause::Interrupted),
-            lost(Cause::Unasked),
-        ]);
-
-        let fates =
-            [Fate::Saved, Fate::WouldBeSaved, Fate::Steered, Fate::Lost, Fate::LostPreventably];
-        assert_eq!(fates.map(|fate| summary.pods(fate)), [2, 1, 7, 2, 1]);
-        assert_eq!(summary.owners_with(Fate::Saved), 1);
-        assert_eq!(fates.map(|fate| summary.owners[1].count(fate)), [2, 0, 7, 0, 0]);
+impl Totals {
+    fn of(entries: &[Entry]) -> Self {
+        let (mut totals, mut rejected, mut stuck) =
+            (Self::default(), HashSet::new(), HashSet::new());
+        for entry in entries {
+            match (entry.kind, entry.advisory) {
+                (Kind::BindingRejected, false) => {
+                    totals.placements_rejected += entry.count;
+                    rejected.extend(entry.pods.iter().map(identity));
+                }
+                _ if entry.prediction == Some(Prediction::KeptOff) => {
+                    totals.placements_would_be_rejected += entry.count;
+                }
+                (Kind::ScaleDownAborted, false) => totals.scale_downs_aborted += entry.count,
+                (Kind::ScaleDownAborted, true) => {
+                    totals.scale_downs_would_be_aborted += entry.count;
+                }
+                (Kind::ScaleDownUnverified, _) => totals.scale_downs_unverified += entry.count,
+                (Kind::ScaleDownCleared, _) => totals.scale_downs_cleared += entry.count,
+                (Kind::StuckTaint, _) => stuck.extend([&entry.node]),
+                _ => {}
+            }
+        }
+        Self { pods_rejected: rejected.len(), stuck_taints: stuck.len(), ..totals }
     }
 }

@@ -1,23 +1,16 @@
 //! The audit as people read it: the totals first.
 
-use super::summary::{Fate, Summary};
+use super::summary::{Count, Summary};
 use crate::history::coverage::{Coverage, Gap};
 use crate::history::sources::Sources;
-use crate::history::timeline::Totals;
 use crate::history::{Entry, print_timeline};
 use crate::terminal::output::{self, counted, say, some_of};
 
 const OWNERS_SHOWN: usize = 20;
 
-pub fn print(
-    entries: &[Entry],
-    summary: &Summary,
-    totals: &Totals,
-    coverage: &Coverage,
-    sources: &Sources,
-) {
+pub fn print(entries: &[&Entry], summary: &Summary, coverage: &Coverage, sources: &Sources) {
     say(coverage.since.map_or("Totals".into(), |since| format!("Totals since {since:.0}")));
-    print_totals(summary, totals, coverage);
+    print_totals(summary, coverage);
     caveats(coverage).into_iter().for_each(say);
     if !summary.owners.is_empty() {
         say("");
@@ -61,30 +54,34 @@ fn figure(count: usize, complete: bool) -> String {
     }
 }
 
-fn print_totals(summary: &Summary, totals: &Totals, coverage: &Coverage) {
+fn print_totals(summary: &Summary, coverage: &Coverage) {
+    let totals = &summary.totals;
     let count = |count| figure(count, coverage.complete);
     let remark = |count: usize, what: &str| match count {
         0 => String::new(),
         _ => format!("; {count} {what}"),
     };
-    let pods = |fate| {
-        let complete =
-            if fate == Fate::Evicted { coverage.evictions_complete } else { coverage.complete };
-        let figure = figure(summary.pods(fate), complete);
-        match summary.owners_with(fate) {
+    let pods = |which: Count| {
+        let figure = figure(summary.pods.of(which), which.is_exact(coverage));
+        match summary.owners_with(which) {
             0 => figure,
             owners => format!("{figure}, of {}", counted(owners, "owner")),
         }
     };
-    let also = |fate, what| remark(summary.pods(fate), what);
+    let also = |which, what| remark(summary.pods.of(which), what);
     let would = "would have been, but for audit mode";
     for (name, value) in [
-        ("pods saved", pods(Fate::Saved) + &also(Fate::WouldBeSaved, would)),
-        ("pods steered", pods(Fate::Steered)),
-        ("jobs waited for", pods(Fate::JobHeld) + &also(Fate::JobWouldBeHeld, would)),
-        ("jobs finished", pods(Fate::JobFinished)),
-        ("pods evicted", pods(Fate::Evicted)),
-        ("pods lost", pods(Fate::Lost) + &also(Fate::LostPreventably, "preventable")),
+        ("pods saved", pods(Count::Saved) + &also(Count::WouldBeSaved, would)),
+        ("pods steered", pods(Count::Steered)),
+        ("jobs waited for", pods(Count::JobHeld) + &also(Count::JobWouldBeHeld, would)),
+        (
+            "jobs finished",
+            pods(Count::JobFinished)
+                + &also(Count::Deleted, "deleted first")
+                + &also(Count::Unknown, "not seen to end"),
+        ),
+        ("pods evicted", pods(Count::Evicted) + &also(Count::JobEvictedAtLimit, "at their limit")),
+        ("pods lost", pods(Count::Lost) + &also(Count::LostPreventably, "preventable")),
         ("scale-downs cleared", count(totals.scale_downs_cleared)),
         (
             "scale-downs aborted",
@@ -99,21 +96,20 @@ fn print_totals(summary: &Summary, totals: &Totals, coverage: &Coverage) {
 
 fn print_owners(summary: &Summary, coverage: &Coverage) {
     let rows = summary.owners.iter().take(OWNERS_SHOWN).map(|owner| {
-        let cell = |fate| match (owner.count(fate), fate) {
-            (0, Fate::Evicted) if !coverage.evictions_complete => "?".into(),
+        let cell = |which| match (owner.pods.of(which), which) {
+            (0, Count::Evicted) if !coverage.evictions_complete => "?".into(),
             (0, _) => "-".into(),
             (count, _) => count.to_string(),
         };
-        let would = owner.count(Fate::WouldBeSaved) + owner.count(Fate::JobWouldBeHeld);
         [
-            owner.namespace.clone(),
-            owner.owner.clone().unwrap_or_else(|| "(none)".into()),
-            cell(Fate::Saved),
-            if would == 0 { "-".into() } else { would.to_string() },
-            cell(Fate::Steered),
-            cell(Fate::JobFinished),
-            cell(Fate::Evicted),
-            cell(Fate::Lost),
+            owner.namespace.to_owned(),
+            owner.owner.unwrap_or("(none)").to_owned(),
+            cell(Count::Saved),
+            cell(Count::WouldBeSaved),
+            cell(Count::Steered),
+            cell(Count::JobFinished),
+            cell(Count::Evicted),
+            cell(Count::Lost),
         ]
     });
     let header =

@@ -94,8 +94,8 @@ pub fn autoscalers(found: &Result<Vec<Seen>>, gates: &Gates) -> Finding {
 pub async fn record(cluster: &Cluster, now: jiff::Timestamp) -> Finding {
     let check = Check("record");
     let fix = format!("the replicas' logs say why; if a CRD or a right is missing, {REINSTALL}");
-    let latest = match crate::history::records(cluster).await {
-        Ok(pages) => pages.items.iter().map(|page| page.spec.until).max(),
+    let latest = match crate::history::last_written(cluster).await {
+        Ok(latest) => latest,
         Err(error) if code(&error).is_some() => return check.unreadable(&error),
         Err(error) => return check.warning(crate::cluster::explain(&error), fix),
     };

@@ -22,6 +22,7 @@ pub struct Explanation {
 /// What every explanation draws on.
 pub struct Context {
     pub history: History,
+    pub clearances: Vec<lastcall_client::NodeClearance>,
     pub members: Vec<MemberInfo>,
     pub settings: lastcall_rules::Config,
     pub namespaces: crate::cluster::namespaces::Namespaces,
@@ -40,7 +41,7 @@ impl Explanation {
 
 impl Context {
     pub fn of_node<'a>(&'a self, node: &'a str) -> impl DoubleEndedIterator<Item = &'a Entry> {
-        self.history.entries.iter().filter(move |entry| entry.node == node)
+        self.history.entries.iter().filter(move |entry| *entry.node == *node)
     }
 
     /// "the scale-down of node a, which X began", for the last one before this time.

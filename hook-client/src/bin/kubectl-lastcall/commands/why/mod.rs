@@ -8,7 +8,7 @@ mod pod;
 use anyhow::Result;
 
 use self::explanation::{Context, Explanation};
-use crate::args::{Audit, Format, Subject, Why};
+use crate::args::{Format, Subject, Why};
 use crate::cluster::Cluster;
 use crate::cluster::leases::Replicas;
 use crate::history::{self, History};
@@ -19,7 +19,7 @@ const ENTRIES_SHOWN: usize = 20;
 
 pub async fn run(cluster: &Cluster, subject: Subject, args: &Why, format: Format) -> Result<Exit> {
     let (now, mut explanation) = (cluster.server_time().await?, Explanation::default());
-    let everything = Audit::default();
+    let everything = history::Filter::default();
     let (history, leases) =
         tokio::join!(History::read(cluster, &everything), Replicas::read(cluster, None));
     let leases = explanation.noting(leases).unwrap_or_default();
@@ -27,7 +27,9 @@ pub async fn run(cluster: &Cluster, subject: Subject, args: &Why, format: Format
     explanation.notes.extend(unread.filter_map(|(_, source)| source.note.clone()));
     let members = leases.live.iter().map(|it| it.info.clone()).collect();
     let namespaces = crate::cluster::namespaces::Namespaces::read(cluster).await;
-    let context = Context { history, members, namespaces, settings: leases.config(), now };
+    let clearances = history::clearances(cluster).await.unwrap_or_default().items;
+    let context =
+        Context { history, clearances, members, namespaces, settings: leases.config(), now };
 
     match subject {
         Subject::Node(name) => node::explain(cluster, &context, &name, &mut explanation).await,

@@ -78,7 +78,7 @@ pub fn closures(context: &Context, node: &Node) -> Vec<String> {
         let key = &taint.key;
         let max_age = context.settings.max_taint_age;
         let let_in = context.of_node(name).rfind(|entry| {
-            entry.kind == Kind::ScaleDownCleared && entry.taint.as_ref() == Some(key)
+            entry.kind == Kind::ScaleDownCleared && entry.taint.as_deref() == Some(key)
         });
         let ends = let_in.and_then(|entry| entry.time.checked_add(max_age).ok());
         let limit = match ends.filter(|ends| *ends > context.now) {
@@ -97,7 +97,7 @@ pub fn closures(context: &Context, node: &Node) -> Vec<String> {
             format!("Node {name} is closed by taint {key}, until that is removed or else until {limit}. It stays closed for longer while a job is waited for.")
         }
     });
-    let standing = context.history.clearances.iter().filter(|clearance| {
+    let standing = context.clearances.iter().filter(|clearance| {
         clearance.node() == name
             && clearance.stands()
             && clearance.spec.kind() == ClearanceKind::Full

@@ -1,0 +1,95 @@
+//! Reads the pods that stopped a scale-down, to tell their owners and whether that saved them.
+
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use lastcall_api::{Fate, Happening, RecordEntry, RecordedPod};
+use lastcall_rules::departure::Way;
+use lastcall_rules::fate::{PodOutcome, Prediction};
+use lastcall_rules::loss::is_at_risk;
+use lastcall_rules::outlook::Arrival;
+use lastcall_rules::{Config, Departure, Node, Pod, PodId, Taint};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::cluster::api::Lane;
+use crate::cluster::pods;
+use crate::sync::lock;
+
+const MAX_WAITING: usize = 1000;
+/// The pods of any further verdict in one round are judged unread.
+const READS_A_ROUND: usize = 40;
+const READ_DEADLINE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// A verdict's entry, and for each of its pods whether the remover may have missed it.
+pub struct Abort {
+    pub entry: RecordEntry,
+    pub missed: Vec<bool>,
+}
+
+#[derive(Default)]
+pub struct Aborts {
+    waiting: Mutex<Vec<Abort>>,
+    pushed: Notify,
+}
+
+impl Aborts {
+    /// False if there is no room for it.
+    pub fn push(&self, abort: Abort) -> bool {
+        let mut waiting = lock(&self.waiting);
+        let has_room = waiting.len() < MAX_WAITING;
+        waiting.extend(has_room.then_some(abort));
+        self.pushed.notify_one();
+        has_room
+    }
+
+    pub async fn keep(
+        &self,
+        lane: &Lane,
+        config: &Config,
+        done: impl Fn(RecordEntry),
+    ) -> Infallible {
+        loop {
+            self.pushed.notified().await;
+            self.judge(lane, config).await.into_iter().for_each(&done);
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// The entries of those that are waiting.
+    pub async fn judge(&self, lane: &Lane, config: &Config) -> Vec<RecordEntry> {
+        let aborts = std::mem::take(&mut *lock(&self.waiting));
+        let named = aborts.iter().flat_map(|abort| &abort.entry.pods).map(PodId::from);
+        let read = |id: PodId| async move {
+            timeout(READ_DEADLINE, pods::read(lane, &id)).await.ok()?.ok()?
+        };
+        let reads: Vec<_> = named.take(READS_A_ROUND).map(read).collect();
+        let mut read = join_all(reads).await.into_iter();
+        let judge = |Abort { mut entry, missed }| {
+            let taint = entry.taint.clone().map(|key| Taint {
+                key,
+                effect: "NoSchedule".to_owned(),
+                ..Taint::default()
+            });
+            let (way, now) = (taint.map_or(Way::Cordon, Way::Taint), Timestamp::now());
+            let departure = Departure::beginning(config, &Node::default(), way, now);
+            for (named, is_missed) in entry.pods.iter_mut().zip(missed) {
+                let pod: Pod = read.next().flatten().unwrap_or_default();
+                let fate = (entry.kind == Happening::ScaleDownAborted).then(|| Fate {
+                    outcome: (!entry.advisory).then_some(PodOutcome::Stayed),
+                    prediction: entry.advisory.then_some(Prediction::Stays),
+                    saved: is_missed
+                        && is_at_risk(config, &departure, &pod, Some(Arrival::Binding), now),
+                    ..Fate::default()
+                });
+                *named = RecordedPod { owner: pod.owner(), fate, ..named.clone() };
+            }
+            entry
+        };
+        aborts.into_iter().map(judge).collect()
+    }
+}
