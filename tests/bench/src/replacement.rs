@@ -39,7 +39,8 @@ struct Figures {
 }
 
 pub async fn run() -> ExitCode {
-    let cluster = Cluster::builder().controller_manager().kubelets().start().await;
+    let values = json!({"letFinish": {"enabled": true, "jobs": true}});
+    let cluster = Cluster::builder().values(values).controller_manager().kubelets().start().await;
     let by_loop = Box::pin(replace(&cluster.another_tenant().await, LOOP)).await;
     let by_remove = Box::pin(replace(&cluster.another_tenant().await, REMOVE)).await;
 
@@ -56,8 +57,9 @@ pub async fn run() -> ExitCode {
     if report.misses() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// The pool has 41 web pods under a budget, a Deployment that tolerates everything, and a marked
-/// Job on its first node. One new node is there from the start, as in a rolling update's surge.
+/// The pool has 41 web pods under a budget, a Deployment that tolerates everything, and a Job
+/// on its first node, which `letFinish.jobs` covers.
+/// One new node is there from the start, as in a rolling update's surge.
 async fn replace(cluster: &Cluster, script: &str) -> Figures {
     let tenant = cluster.namespace();
     let mut nodes = Vec::new();
@@ -80,7 +82,6 @@ async fn replace(cluster: &Cluster, script: &str) -> Figures {
     let template = serde_json::to_string(&surge).expect("JSON").replace(&name, "NEW_NODE");
     std::fs::write(directory.join("node.json"), template).expect("write the new nodes' template");
     let job = cluster.pod().running_for(JOB_SECONDS);
-    let job = job.annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", "false");
     let first = json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": nodes[0].name()}}});
     let job = job.with(first).job().await;
     cluster.wait_until_running(&job, 1).await;

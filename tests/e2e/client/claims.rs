@@ -76,7 +76,7 @@ async fn a_killed_run_carries_on_and_names_the_node_whose_command_it_lost() {
     assert_exit(&second, 1, &said);
     assert_eq!(pool.terminated(), names(&pool.nodes));
     for node in [done, waiting, running, untouched] {
-        assert_eq!(pool.taint_keys(node).await, [lastcall_rules::DRAIN_TAINT]);
+        assert_eq!(pool.taint_keys(node).await, [""; 0]);
     }
     pool.assert_as_found(&replacement).await;
     pool.undo(&second).await;

@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::runtime::{WatchStreamExt, watcher};
-use lastcall_tests::{Named, run, until};
+use lastcall_tests::{Cluster, Named, Route, run, until};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -159,20 +159,6 @@ async fn nothing_is_evicted_without_the_flags_and_rights_that_it_takes() {
     assert_exit(&pool.remove(&all).await, 0, &["evicted 2 pods"]);
 }
 
-#[tokio::test]
-async fn nothing_is_drained_where_lastcall_does_not_run() {
-    let cluster = lastcall_tests::Cluster::shared_unguarded().await;
-    let node = cluster.add_node().await;
-    let pod = cluster.bind_new_pod(&node).await;
-
-    let output =
-        cluster.lastcall(&["remove", node.name(), "--drain", "--force", "--", "true"]).await;
-
-    assert_exit(&output, 1, &["lastcall is not running"]);
-    assert_eq!(cluster.current_pod(&pod).await.unwrap().metadata.deletion_timestamp, None);
-    assert_eq!(cluster.current_node(&node).await, node);
-}
-
 /// As Longhorn does for a node's instance manager.
 #[tokio::test]
 async fn a_budget_that_is_lifted_once_the_other_pods_have_gone_does_not_keep_the_node() {
@@ -225,4 +211,56 @@ async fn a_budget_that_stays_used_up_is_named_when_the_drain_times_out() {
 
     assert_exit(&output, 3, &["--drain-timeout ran out", &budget, "evicted 1 pod."]);
     pool.assert_as_found(&pool.nodes[0]).await;
+}
+
+#[tokio::test]
+async fn a_job_that_the_gate_would_hold_is_waited_for_before_anything_is_evicted() {
+    let pool = Pool::on(Cluster::shared_letting_jobs_finish().await, 1).await;
+    let (cluster, node) = (&pool.cluster, &pool.nodes[0]);
+    let label = ["label", "namespace", cluster.namespace(), "jobs=finish"];
+    cluster.kubectl(&label).await.success();
+    let job = cluster.pod().of_job().owned_by("Job", "report").bind(node).await;
+    let database = cluster.pod().owned_by("StatefulSet", "database").bind(node).await;
+    for pod in [&job, &database] {
+        cluster.set_phase(pod, "Running").await;
+    }
+    let id = |pod: &Pod| json!([format!("{}/{}", cluster.namespace(), pod.name())]);
+
+    let plan = run(&mut pool.bare_command(&["--drain", "--dry-run", "-ojson"])).await.json();
+    assert_eq!(plan["nodes"][0]["waitsFor"], id(&job));
+    assert_eq!(plan["nodes"][0]["evicted"], id(&database));
+
+    let hasty = pool.remove(&["--drain", "--wait=2s"]).await;
+    assert_exit(&hasty, 3, &["--wait ran out", job.name()]);
+    pool.assert_as_found(node).await;
+
+    // No kubelet runs here, so only a pod with no grace period goes.
+    let run = pool.start(&["--drain", "--drain-timeout=30s", "--grace-period=0"]);
+    run.says("waiting for 1 job").await;
+    assert_undisturbed(&pool, &database).await;
+    cluster.set_phase(&job, "Succeeded").await;
+    assert_exit(&run.finish().await, 0, &["Removed 1 of 1 node; evicted 1 pod."]);
+}
+
+#[tokio::test]
+async fn a_drain_lets_in_what_a_cordon_does_and_ends_when_someone_uncordons() {
+    let pool = Pool::of(1).await;
+    let (cluster, node) = (&pool.cluster, &pool.nodes[0]);
+    let job = pool.job_on(node, cluster.pod().annotated(SAFE_TO_EVICT, "false")).await;
+    let web = pool.job_on(node, cluster.pod()).await;
+    let given_up = pool.start(&["--drain"]);
+    given_up.says("waiting for 1 job").await;
+    cluster.uncordon(node).await;
+    assert_exit(&given_up.finish().await, 3, &["someone has uncordoned it"]);
+    assert_undisturbed(&pool, &web).await;
+    pool.assert_as_found(node).await;
+
+    let run = pool.start(&["--drain"]);
+    run.says("waiting for 1 job").await;
+    let clean_up = cluster.pod().place(node, Route::NodeName).await.unwrap();
+    cluster.set_phase(&job, "Succeeded").await;
+    run.says(&format!("waiting, as no controller would replace {}", cluster.namespace())).await;
+    cluster.set_phase(&clean_up, "Succeeded").await;
+
+    assert_exit(&run.finish().await, 0, &["Removed 1 of 1 node; evicted 1 pod."]);
 }

@@ -7,7 +7,9 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use lastcall_client::NodeClearance;
-use lastcall_tests::{Cluster, Named, Output, PodBuilder, from_json, run, unique, until};
+use lastcall_tests::{
+    Cluster, Named, Output, PodBuilder, Route, from_json, refusal, run, unique, until,
+};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
@@ -109,10 +111,19 @@ impl Pool {
         taints.into_iter().flatten().map(|taint| taint.key).collect()
     }
 
+    /// Why a pod that tolerates everything and names the node cannot land there.
+    pub async fn refuses_pinned_pod(&self, node: &Node) -> String {
+        refusal(self.cluster.pod().tolerating_everything().place(node, Route::NodeName).await)
+    }
+
     /// Nothing of any run is left on the node.
     pub async fn assert_as_found(&self, node: &Node) {
-        let now = self.cluster.current_node(node).await;
-        assert_eq!((&now.spec, now.annotations()), (&node.spec, node.annotations()));
+        assert_eq!(self.cluster.current_node(node).await.spec, node.spec);
+        // lastcall takes its own stamp off a moment later.
+        until("the node has its own annotations only", || async {
+            self.cluster.current_node(node).await.annotations() == node.annotations()
+        })
+        .await;
         assert!(!self.cluster.clearances_of(node).await.iter().any(NodeClearance::stands));
     }
 

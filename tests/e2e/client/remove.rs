@@ -4,7 +4,7 @@ use std::fs::File;
 
 use k8s_openapi::api::core::v1::Node;
 use lastcall_client::NodeClearance;
-use lastcall_tests::{Cluster, Named, Output, refusal, run};
+use lastcall_tests::{Cluster, Named, Output, Route, refusal, run, until};
 use nix::sys::signal::Signal;
 
 use super::{Background, assert_exit};
@@ -37,6 +37,16 @@ async fn assert_closed(cluster: &Cluster, node: &Node) {
     assert!(cluster.is_cordoned(node).await);
     let pod = cluster.pod().create().await;
     assert!(refusal(cluster.bind(&pod, node).await).contains("clearance"));
+}
+
+/// A plain cordon would let this pod in.
+async fn assert_closed_past_the_ttl(cluster: &Cluster, node: &Node) {
+    until("the clearance has ended", || async {
+        !cluster.clearances_of(node).await.iter().any(NodeClearance::stands)
+    })
+    .await;
+    let pinned = cluster.pod().tolerating_everything().place(node, Route::NodeName).await;
+    assert!(refusal(pinned).contains("lastcall"));
 }
 
 #[tokio::test]
@@ -168,7 +178,8 @@ async fn the_command_is_stopped_when_its_clearance_ends() {
     let cluster = &Cluster::shared().await;
     let [uncordoned, released, expired] = &nodes(cluster).await;
     let release = async |_: &Background| {
-        let clearance = cluster.clearances_of(released).await.remove(0);
+        let mut all = cluster.clearances_of(released).await.into_iter();
+        let clearance = all.find(|clearance| clearance.spec.taint_gate.is_none()).unwrap();
         cluster.lastcall(&["release", clearance.name()]).await.success();
     };
 
@@ -191,6 +202,7 @@ async fn the_command_of_a_dead_or_paused_run_is_stopped() {
         let output = stopped_by(cluster, &node, "15s", async |run| {
             run.signal(signal);
             run.says("its command was stopped").await;
+            assert_closed_past_the_ttl(cluster, &node).await;
             run.signal(Signal::SIGKILL);
         });
         assert_eq!(output.await.code, None);

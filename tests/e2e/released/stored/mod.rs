@@ -187,6 +187,9 @@ async fn remove_carries_on_from_what_a_releases_run_left_on_a_node() {
             let report = cluster.lastcall(&["remove", "-ojson", node.name(), "--", "true"]).await;
 
             assert_eq!(report.json()["nodes"][0]["result"], result, "{stage}: {report:?}");
+            cluster.lastcall(&["release", node.name()]).await.success();
+            let taints = cluster.current_node(&node).await.spec.unwrap().taints;
+            assert!(!taints.iter().flatten().any(|taint| taint.key.starts_with("lastcall")));
         }
     }
 }

@@ -21,7 +21,7 @@ pub struct Clear {
 #[derive(clap::Args, Clone)]
 pub struct Terms {
     /// First wait up to this long for the node's workload to finish (with remove --drain: for its
-    /// marked jobs, 1h by default)
+    /// jobs, 1h by default)
     #[arg(long, value_name = "DURATION", value_parser = wait)]
     pub wait: Option<Duration>,
     /// Answer Unknown if there is no verdict by then (1s to 10m)

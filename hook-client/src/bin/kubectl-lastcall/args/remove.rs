@@ -69,7 +69,7 @@ pub struct Remove {
 #[group(id = "draining")]
 #[expect(clippy::struct_excessive_bools, clippy::struct_field_names, reason = "these are flags")]
 pub struct Drain {
-    /// Evict each node's workload, within its disruption budgets, once its marked jobs are done
+    /// Evict each node's workload, within its disruption budgets, once its jobs are done
     #[arg(long)]
     pub drain: bool,
     /// Also evict pods that no controller would replace

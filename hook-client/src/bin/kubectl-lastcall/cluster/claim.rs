@@ -7,7 +7,8 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use lastcall_rules::DRAIN_TAINT;
+use lastcall_rules::stamp::{Sighting, Stamp, Stamped};
+use lastcall_rules::{Config, DRAIN_TAINT};
 use serde::{Deserialize, Serialize};
 
 use super::nodes::{Node, Taints};
@@ -70,11 +71,15 @@ pub fn standing(node: &Node, now: Timestamp) -> Standing {
             Standing::Held
         }
         // Someone has put it back into service.
-        _ if !node.spec.unschedulable && node.taint(DRAIN_TAINT).is_none() => Standing::Free,
+        _ if !is_closed(node) => Standing::Free,
         Some(Claim { stage: Stage::Claimed, retried: false, .. }) => Standing::Abandoned,
         Some(Claim { stage: Stage::Removed, .. }) => Standing::Removed,
         _ => Standing::Unfinished,
     }
+}
+
+pub fn is_closed(node: &Node) -> bool {
+    node.spec.unschedulable || node.taint(DRAIN_TAINT).is_some()
 }
 
 /// Takes off all that any run has put on the node, but for the cordon. `false` if there was none.
@@ -104,6 +109,7 @@ pub fn describe(node: &Node) -> Option<String> {
 pub struct Claimant {
     pub run: String,
     pub requester: String,
+    pub config: Config,
     pub drains: bool,
     pub retries: bool,
 }
@@ -138,20 +144,31 @@ impl Claimant {
             retried,
         };
         claim.store(node);
+        node.untaint(DRAIN_TAINT);
+        self.keep_closed(node, now);
         node.spec.unschedulable = true;
-        if self.drains {
-            node.set_taint(DRAIN_TAINT, &now.as_second().to_string(), "NoSchedule");
-        }
         Ok(())
+    }
+
+    /// Tells lastcall that the removal goes on, since a node is closed only for `maxTaintAge`.
+    fn keep_closed(&self, node: &mut Node, now: Timestamp) {
+        let (facts, max_age) = (node.facts(&self.config), self.config.max_taint_age);
+        if !self.config.gates.cordon && self.drains {
+            // A cordon closes nothing here, so evicted pods that tolerate it would come back.
+            node.set_taint(DRAIN_TAINT, &now.as_second().to_string(), "NoSchedule");
+        } else if self.config.gates.cordon && facts.enforced && facts.cordoned {
+            let stamp = Sighting::of(&facts, None, max_age, now).stamp;
+            let renewed = Stamp::renewed(stamp, &facts, max_age, now);
+            node.metadata.annotations.stamp = Stamped::With(renewed.into());
+        }
     }
 
     /// Renews the claim, and moves it to `stage` if one is given. `false` if it is not this run's.
     pub fn renew(&self, node: &mut Node, stage: Option<Stage>, now: Timestamp) -> bool {
         let Some(claim) = self.own(node) else { return false };
         Claim { stage: stage.unwrap_or(claim.stage), renewed_at: now, ..claim }.store(node);
-        // A taint stops closing its node after `maxTaintAge`, unless its value changes.
-        if node.taint(DRAIN_TAINT).is_some() {
-            node.set_taint(DRAIN_TAINT, &now.as_second().to_string(), "NoSchedule");
+        if is_closed(node) {
+            self.keep_closed(node, now);
         }
         true
     }
@@ -183,7 +200,8 @@ mod tests {
 
     fn run(number: usize) -> Claimant {
         let drains = number.is_multiple_of(2);
-        Claimant { run: number.to_string(), requester: String::new(), drains, retries: false }
+        let (run, config) = (number.to_string(), Config::default());
+        Claimant { run, requester: String::new(), config, drains, retries: false }
     }
 
     fn at(second: i64) -> Timestamp {
@@ -225,6 +243,24 @@ mod tests {
             assert_eq!(standing(&node, at(999)), Standing::Unfinished);
             assert_eq!(again.give_back(&mut node, false), GivenBack::StillClosed);
             assert!(node.spec.unschedulable);
+        }
+    }
+
+    #[test]
+    fn a_drain_taints_its_node_only_where_a_cordon_closes_nothing() {
+        let gated = Config::of_default_values();
+        for (config, is_tainted, is_stamped) in [
+            (gated.clone(), false, true),
+            (Config { audit: true, ..gated }, false, false),
+            (Config::default(), true, false),
+        ] {
+            let (run, mut node) = (Claimant { config, ..run(0) }, Node::default());
+            // As 0.2 left it.
+            node.set_taint(DRAIN_TAINT, "1", "NoSchedule");
+            run.take(&mut node, at(0)).unwrap();
+            assert!(run.renew(&mut node, None, at(5)));
+            assert_eq!(node.taint(DRAIN_TAINT).is_some(), is_tainted);
+            assert_eq!(node.metadata.annotations.stamp != Stamped::No, is_stamped);
         }
     }
 

@@ -8,6 +8,7 @@ use kube::core::Request;
 use lastcall_rules::Taint;
 use lastcall_rules::identity::{Index, Match, near_matches};
 pub use lastcall_rules::node::NodeObject as Node;
+use lastcall_rules::stamp::{STAMP_ANNOTATION, Stamped};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
@@ -86,8 +87,8 @@ impl<'a> Directory<'a> {
     }
 }
 
-/// Reads the node, lets `edit` change its claim, cordon and taints, and stores that only if nobody
-/// else changed it meanwhile. `None` means that it has gone, or that another has taken its name.
+/// Reads the node, lets `edit` change its claim, stamp, cordon and taints, and stores that only if
+/// nobody else did meanwhile. `None` means that it has gone, or that another has taken its name.
 pub async fn update<T>(
     cluster: &Cluster,
     node: &Node,
@@ -107,9 +108,12 @@ pub async fn update<T>(
             return Ok(Some(result));
         }
         let Node { metadata, spec, .. } = edited;
+        let mut annotations = json!({"lastcall.internal/removal": metadata.annotations.removal});
+        if let Stamped::With(stamp) = metadata.annotations.stamp {
+            annotations[STAMP_ANNOTATION] = json!(stamp).to_string().into();
+        }
         let patch = json!({
-            "metadata": {"resourceVersion": metadata.resource_version,
-                "annotations": {"lastcall.internal/removal": metadata.annotations.removal}},
+            "metadata": {"resourceVersion": metadata.resource_version, "annotations": annotations},
             "spec": {"unschedulable": spec.unschedulable, "taints": spec.taints},
         });
         let request = Request::new(core::Node::url_path(&(), None));

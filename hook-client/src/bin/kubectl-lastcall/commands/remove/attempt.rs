@@ -25,7 +25,7 @@ use crate::cluster::nodes::Node;
 use crate::terminal::interrupt::{Interrupt, Interrupted};
 use crate::terminal::output::note;
 
-/// How long `--drain` waits for marked jobs unless `--wait` says otherwise.
+/// How long `--drain` waits for jobs unless `--wait` says otherwise.
 const DEFAULT_JOB_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct Remover<'a> {
@@ -100,9 +100,10 @@ impl Remover<'_> {
         let claim_gone = async move { drop(news.wait_for(Option::is_some).await) };
         let stop = &self.interrupt.or_when(turn.run_stopped()).or_when(claim_gone);
         let work = async {
-            if let Some(skipped) = self.holder.take(node, &mut changes.hold, turn, stop).await? {
-                return Ok(skipped);
-            }
+            let node = &match self.holder.take(node, &mut changes.hold, turn, stop).await? {
+                Ok(current) => current,
+                Err(skipped) => return Ok(skipped),
+            };
             tokio::select! {
                 ending = self.clear_and_run(node, command, turn, changes, stop) => ending,
                 never = self.holder.keep(node, |ending| drop(loss.send_replace(Some(ending)))) => never,
@@ -128,7 +129,8 @@ impl Remover<'_> {
         stop: &Interrupt,
     ) -> Result<Ending> {
         let (name, terms) = (&node.metadata.name, &self.args.terms);
-        let mut drain = self.drainer.begin(name, turn, terms.wait.unwrap_or(DEFAULT_JOB_WAIT));
+        let wait = terms.wait.unwrap_or(DEFAULT_JOB_WAIT);
+        let mut drain = stop.or(self.drainer.begin(node, turn, wait)).await?;
         let answer = if self.args.drain.drain {
             self.drain_and_ask(node, &mut drain, stop).await
         } else {
@@ -175,7 +177,7 @@ impl Remover<'_> {
         stop: &Interrupt,
     ) -> Result<Result<Answer, Busy>> {
         let name = &node.metadata.name;
-        if let Some(why) = stop.or(self.drainer.check(name)).await?? {
+        if let Some(why) = stop.or(self.drainer.check(node)).await?? {
             return Ok(Err(why));
         }
         let mut pause = FIRST_PAUSE;
@@ -213,7 +215,7 @@ impl Remover<'_> {
     async fn ask(&self, node: &Node, wait: Option<Duration>, stop: &Interrupt) -> Result<Answer> {
         let (name, uid) = (&node.metadata.name, Some(node.metadata.uid.clone()));
         let (cluster, rule, began) =
-            (self.holder.cluster, self.drainer.policy.rule, Instant::now());
+            (self.holder.cluster, self.drainer.config.workload, Instant::now());
         let ask = || async {
             let wait = wait.map(|wait| wait.saturating_sub(began.elapsed()));
             let terms = Terms { wait, ..self.args.terms.clone() };

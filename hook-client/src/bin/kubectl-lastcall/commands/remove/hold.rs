@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::plan::Fate;
 use super::turn::Turn;
-use crate::cluster::claim::{Claim, Claimant, GivenBack, RENEW_EVERY, Stage, Standing};
+use crate::cluster::claim::{Claim, Claimant, GivenBack, RENEW_EVERY, Stage, Standing, is_closed};
 use crate::cluster::nodes::{self, Node};
 use crate::cluster::{Cluster, code, explain};
 use crate::terminal::interrupt::Interrupt;
@@ -42,15 +42,16 @@ impl Holder<'_> {
         Timestamp::now() + self.skew
     }
 
-    /// Claims and closes the node, or says why it is skipped. A claim that has not changed since
-    /// `node` was read may be a dead run's, so this waits until it is renewed or has expired.
+    /// Claims and closes the node and gives it as it was just before, or says why it is skipped. A
+    /// claim that has not changed since `node` was read may be a dead run's, so this waits until it
+    /// is renewed or has expired.
     pub async fn take(
         &self,
         node: &Node,
         hold: &mut Hold,
         turn: &Turn<'_>,
         stop: &Interrupt,
-    ) -> Result<Option<Ending>> {
+    ) -> Result<Result<Node, Ending>> {
         let name = &node.metadata.name;
         let mut progress = Progress::default();
         loop {
@@ -75,36 +76,25 @@ impl Holder<'_> {
             let Some((before, taken)) =
                 stored.with_context(|| format!("could not claim {name}"))?
             else {
-                return Ok(Some(gone(node)));
+                return Ok(Err(gone(node)));
             };
             match taken {
                 Ok(()) if has_turn => {
-                    note(self.taken(&before));
-                    return Ok(None);
+                    note(taking(&before));
+                    return Ok(Ok(before));
                 }
                 Ok(()) => {
                     progress.show(format!("{name}: its claim has expired; waiting for its turn"));
                     stop.or(turn.take()).await?;
                 }
-                Err(Standing::Held) if before.metadata.annotations == node.metadata.annotations => {
+                Err(Standing::Held) if Claim::on(&before) == Claim::on(node) => {
                     turn.step_aside();
                     progress.show(format!("{name}: claimed; waiting to see if that run is alive"));
                     stop.or(sleep(LOOK_AGAIN)).await?;
                 }
-                Err(standing) => return Ok(Some(skipped(&before, standing))),
+                Err(standing) => return Ok(Err(skipped(&before, standing))),
             }
         }
-    }
-
-    fn taken(&self, before: &Node) -> String {
-        let what = match (self.claimant.drains, before.spec.unschedulable) {
-            (true, _) => "closed",
-            (false, false) => "cordoned",
-            (false, true) => "claimed",
-        };
-        let earlier = Claim::on(before).filter(|_| before.spec.unschedulable);
-        let after = if earlier.is_some() { ", taking over from an earlier run" } else { "" };
-        format!("{}: {what}{after}", before.metadata.name)
     }
 
     /// Renews the claim for ever, and tells `lost` whenever the attempt cannot go on.
@@ -121,11 +111,18 @@ impl Holder<'_> {
 
     /// `Some` means that the node is no longer this run's.
     pub async fn renew(&self, node: &Node, stage: Option<Stage>) -> Result<Option<Ending>> {
-        let renew = |node: &mut Node| self.claimant.renew(node, stage, self.now());
+        let renew = |node: &mut Node| {
+            let is_before_command = Claim::on(node).is_some_and(|it| it.stage == Stage::Claimed);
+            let is_reopened = is_before_command && !is_closed(node);
+            (self.claimant.renew(node, stage, self.now()), is_reopened)
+        };
         let renewed = nodes::update(self.cluster, node, renew).await;
         Ok(match renewed.context("could not renew the claim")? {
-            Some(true) => None,
-            Some(false) => Some((Fate::Claimed, "its claim was released or taken over".into())),
+            Some((true, false)) => None,
+            Some((true, true)) => Some((Fate::Busy, "someone has uncordoned it".into())),
+            Some((false, _)) => {
+                Some((Fate::Claimed, "its claim was released or taken over".into()))
+            }
             None => Some((Fate::Gone, GONE.into())),
         })
     }
@@ -136,6 +133,13 @@ impl Holder<'_> {
         let given = given.with_context(|| format!("could not reopen {}", node.metadata.name))?;
         Ok(given.unwrap_or(GivenBack::AsFound))
     }
+}
+
+fn taking(before: &Node) -> String {
+    let what = if before.spec.unschedulable { "claimed" } else { "cordoned" };
+    let earlier = Claim::on(before).filter(|_| before.spec.unschedulable);
+    let after = if earlier.is_some() { ", taking over from an earlier run" } else { "" };
+    format!("{}: {what}{after}", before.metadata.name)
 }
 
 fn gone(node: &Node) -> Ending {

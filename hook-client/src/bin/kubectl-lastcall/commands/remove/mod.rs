@@ -31,7 +31,7 @@ use tokio::sync::watch;
 use self::attempt::Remover;
 use self::candidates::Candidate;
 use self::command::Command;
-use self::drain::{Drainer, Policy};
+use self::drain::{Allowed, Drainer};
 use self::hold::Holder;
 use self::pace::Pacer;
 use self::plan::{Fate, Goal, Pace, Plan};
@@ -71,15 +71,16 @@ pub async fn run(connection: &Connection, args: &args::Remove, format: Format) -
     let claimant = Claimant {
         run: marks::run_name(args.selector.as_deref(), began),
         requester: plain(&args.terms.requester, MAX_REQUESTER_BYTES),
+        config: settings.clone(),
         drains: args.drain.drain,
         retries: args.retry,
     };
     let drainer = Drainer {
         cluster,
-        policy: Policy {
-            rule: settings.workload,
-            force: args.drain.force,
-            delete_empty_dirs: args.drain.delete_emptydir_data,
+        config: &settings,
+        allowed: Allowed {
+            unmanaged: args.drain.force,
+            empty_dirs: args.drain.delete_emptydir_data,
         },
         grace: args.drain.grace_period.and_then(|seconds| seconds.try_into().ok()),
         timeout: args.drain.drain_timeout,
@@ -124,7 +125,10 @@ fn plan_for(args: &args::Remove, candidates: usize) -> Result<Plan> {
 /// The server's settings. Without a server, a drain would move pods and remove nothing.
 async fn settings(cluster: &Cluster, args: &args::Remove) -> Result<Config> {
     let leases = Replicas::read(cluster, None).await;
-    if args.drain.drain && !args.dry_run && leases.as_ref().is_ok_and(|it| it.live.is_empty()) {
+    if args.drain.drain
+        && !args.dry_run
+        && leases.as_ref().is_ok_and(|it| it.serving().next().is_none())
+    {
         bail!("lastcall is not running, so nothing was drained; see `kubectl lastcall doctor`");
     }
     Ok(leases.map_or_else(|_| Config::of_default_values(), |it| it.config()))

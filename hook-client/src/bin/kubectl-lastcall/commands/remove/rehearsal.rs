@@ -27,14 +27,15 @@ pub async fn rehearse(
     report.message = "no workload".into();
     if !args.drain.drain {
         let pods =
-            workload::names(&pods::on_node(holder.cluster, name).await?, drainer.policy.rule);
+            workload::names(&pods::on_node(holder.cluster, name).await?, drainer.config.workload);
         if !pods.is_empty() {
             (report.result, report.message) = (Fate::Busy, busy_with(&pods, pods.len()));
         }
         return Ok(());
     }
 
-    let (Survey { jobs, to_evict, refusal, .. }, obstacles) = drainer.look(name).await?;
+    let (Survey { jobs, to_evict, to_evict_last, refusal, .. }, obstacles) =
+        drainer.look(node).await?;
     let joined = |parts: [Option<String>; 2]| {
         parts.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     };
@@ -45,7 +46,7 @@ pub async fn rehearse(
         (report.result, report.message) = (Fate::Busy, why);
         return Ok(());
     }
-    report.evicted = to_evict.iter().map(ToString::to_string).collect();
+    report.evicted = to_evict.iter().chain(&to_evict_last).map(ToString::to_string).collect();
     report.waits_for = jobs;
     let step = |verb: &str, noun: &str, pods: &[String]| {
         let (count, names) = (counted(pods.len(), noun), some_of(pods, pods.len()));

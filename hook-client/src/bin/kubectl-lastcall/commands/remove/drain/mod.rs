@@ -1,4 +1,4 @@
-//! Emptying a closed node: its marked jobs finish, and then the rest is evicted.
+//! Emptying a closed node: its jobs finish, and then the rest is evicted.
 
 mod budgets;
 mod evict;
@@ -13,13 +13,17 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::ListParams;
+use lastcall_rules::Config;
 use tokio::time::{Instant, timeout_at};
 
 use self::budgets::Obstacle;
 use self::evict::{Eviction, evict};
-pub use self::survey::{Policy, Survey};
+use self::survey::Surveyor;
+pub use self::survey::{Allowed, Survey};
 use super::turn::Turn;
 use crate::cluster::Cluster;
+use crate::cluster::namespaces::Namespaces;
+use crate::cluster::nodes::Node;
 use crate::cluster::pods::{self, NodePod, Watch};
 use crate::cluster::workload::LOOK_AGAIN;
 use crate::terminal::output::{counted, some_of};
@@ -33,13 +37,14 @@ const EVICTIONS_AT_ONCE: usize = 8;
 /// Between two tries of a refused eviction.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// Where taints deny nothing, a tolerating pod comes back as often as it is evicted.
+/// A pod that a cordon lets in comes back as often as it is evicted.
 const MAX_LATE_EVICTIONS: usize = 10;
 
 /// What all of a run's drains share.
 pub struct Drainer<'a> {
     pub cluster: &'a Cluster,
-    pub policy: Policy,
+    pub config: &'a Config,
+    pub allowed: Allowed,
     pub grace: Option<u32>,
     /// `--drain-timeout`, if it was given.
     pub timeout: Option<Duration>,
@@ -51,16 +56,25 @@ pub struct Drainer<'a> {
 pub type Busy = String;
 
 impl<'a> Drainer<'a> {
+    async fn surveyor(&self, node: &Node) -> Surveyor {
+        let mut namespaces = Namespaces::default();
+        if self.config.gates.let_finish_jobs {
+            namespaces = Namespaces::read(self.cluster).await;
+        }
+        Surveyor::new(self.config.clone(), node, namespaces, self.allowed, Timestamp::now())
+    }
+
     /// What a drain would find now.
-    pub async fn look(&self, node: &str) -> Result<(Survey, Vec<Obstacle>)> {
-        let pods = self.cluster.through_outage(|| pods::on_node(self.cluster, node)).await?;
-        let survey = self.policy.survey(&pods, Timestamp::now());
+    pub async fn look(&self, node: &Node) -> Result<(Survey, Vec<Obstacle>)> {
+        let list = || pods::on_node(self.cluster, &node.metadata.name);
+        let pods = self.cluster.through_outage(list).await?;
+        let survey = self.surveyor(node).await.survey(&pods, Timestamp::now());
         let obstacles = self.obstacles(&survey.to_evict).await?;
         Ok((survey, obstacles))
     }
 
     /// Finds what is known to stop the drain half way, before anything is evicted.
-    pub async fn check(&self, node: &str) -> Result<Option<Busy>> {
+    pub async fn check(&self, node: &Node) -> Result<Option<Busy>> {
         let (Survey { refusal, .. }, obstacles) = self.look(node).await?;
         let hopeless = self.hopeless.borrow();
         let known = obstacles.into_iter().find(|obstacle| hopeless.contains(&obstacle.budgets));
@@ -79,12 +93,14 @@ impl<'a> Drainer<'a> {
         Ok(pods.iter().filter_map(|pod| budgets::obstacle(&budgets, pod)).collect())
     }
 
-    /// `wait` is how long the node's marked jobs get.
-    pub fn begin(&'a self, node: &'a str, turn: &'a Turn<'a>, wait: Duration) -> Drain<'a> {
+    /// `wait` is how long the node's jobs get.
+    pub async fn begin(&'a self, node: &'a Node, turn: &'a Turn<'a>, wait: Duration) -> Drain<'a> {
+        let (surveyor, node) = (self.surveyor(node).await, &*node.metadata.name);
         Drain {
             drainer: self,
             node,
             turn,
+            surveyor,
             watch: Watch::new(self.cluster, node),
             began: Instant::now(),
             jobs_deadline: Instant::now() + wait,
@@ -100,6 +116,7 @@ pub struct Drain<'a> {
     drainer: &'a Drainer<'a>,
     node: &'a str,
     turn: &'a Turn<'a>,
+    surveyor: Surveyor,
     watch: Watch,
     began: Instant,
     jobs_deadline: Instant,
@@ -112,7 +129,7 @@ pub struct Drain<'a> {
 }
 
 impl Drain<'_> {
-    /// Waits for the marked jobs, out of the other nodes' way. The other pods serve meanwhile,
+    /// Waits for the jobs, out of the other nodes' way. The other pods serve meanwhile,
     /// since a job may need them.
     pub async fn let_jobs_finish(&mut self) -> Result<Option<Busy>> {
         let mut waiting = Waiting::new(self.node, self.began);
@@ -146,7 +163,8 @@ impl Drain<'_> {
         // long it has to change.
         let mut blocked: Option<(Obstacle, Instant)> = None;
         loop {
-            let Survey { jobs, to_evict, mut terminating, refusal } = self.survey().await?;
+            let Survey { jobs, to_evict, to_evict_last, mut terminating, refusal } =
+                self.survey().await?;
             if !jobs.is_empty() {
                 waiting = Waiting::new(self.node, self.began);
                 match self.let_jobs_finish().await? {
@@ -159,12 +177,21 @@ impl Drain<'_> {
             terminating.extend(asked.iter().map(ToString::to_string));
             let deadline =
                 *self.deadline.get_or_insert(Instant::now() + timeout.unwrap_or(DEFAULT_TIMEOUT));
-            let most = *self.most_evictions.get_or_insert(to_evict.len() + MAX_LATE_EVICTIONS);
-            if refusal.is_some() || (to_evict.is_empty() && terminating.is_empty()) {
-                return Ok(refusal);
+            let most = *self
+                .most_evictions
+                .get_or_insert(to_evict.len() + to_evict_last.len() + MAX_LATE_EVICTIONS);
+            if to_evict.is_empty() && terminating.is_empty() {
+                // A pod that came later, such as a provisioner's, may end by itself.
+                let Some(why) = refusal.as_ref().filter(|_| Instant::now() < deadline) else {
+                    return Ok(refusal);
+                };
+                waiting.show(format!("waiting, as {why}"), Some(deadline));
+                self.changed(deadline).await?;
+                continue;
             }
             if self.evicted.len() + to_evict.len() > most {
-                let why = "evicted pods keep coming back, as they may where lastcall only audits";
+                let why =
+                    "evicted pods keep coming back, since they tolerate the cordon and are let in";
                 return Ok(Some(format!("{why}: {}", some_of(&to_evict, to_evict.len()))));
             }
 
@@ -232,7 +259,7 @@ impl Drain<'_> {
         let deadline = Instant::now() + Duration::from_mins(2);
         loop {
             if let Some(pods) = self.watch.pods() {
-                return Ok(self.drainer.policy.survey(pods, Timestamp::now()));
+                return Ok(self.surveyor.survey(pods, Timestamp::now()));
             }
             let changed = timeout_at(deadline, self.watch.changed()).await;
             changed.ok().context("could not list the node's pods in time")??;
