@@ -21,7 +21,7 @@ pub async fn cleared(cluster: &Cluster, node: &Node) -> Outcome {
 }
 
 pub async fn wait_until_a_pod_lands(cluster: &Cluster, node: &Node) {
-    let pod = cluster.pod().create().await;
+    let pod = cluster.pod().tolerating_the_cordon().create().await;
     until("the node is open", || async { cluster.bind(&pod, node).await.is_ok() }).await;
 }
 
@@ -91,7 +91,7 @@ async fn a_binding_in_flight_aborts_whichever_replica_admitted_it() {
     let cluster = Cluster::shared().await;
     for replica in cluster.replicas() {
         let node = cordoned_node(&cluster).await;
-        let pod = cluster.pod().create().await;
+        let pod = cluster.pod().tolerating_the_cordon().create().await;
         let answer =
             post_placement(&cluster.https_of(&replica).await, &binding_review(&pod, node.name()))
                 .await;
@@ -121,7 +121,8 @@ async fn a_placement_that_another_webhook_holds_aborts_on_every_route() {
             (pod, outcome)
         };
 
-        let (_, (pod, outcome)) = tokio::join!(cluster.pod().place(&node, route), verdict);
+        let (_, (pod, outcome)) =
+            tokio::join!(cluster.pod().tolerating_the_cordon().place(&node, route), verdict);
 
         assert_eq!(
             (outcome.reason, outcome.pod_names()),
@@ -265,7 +266,7 @@ async fn a_node_stays_closed_until_its_last_caller_releases() {
     cluster.release(&first).await;
     // Every member has seen the release once it has acknowledged something later.
     cleared(&cluster, &cordoned_node(&cluster).await).await;
-    let message = refusal(cluster.pod().place(&node, Route::Binding).await);
+    let message = refusal(cluster.pod().tolerating_the_cordon().place(&node, Route::Binding).await);
     assert!(message.contains(second.name.as_ref().unwrap()), "{message}");
 
     cluster.release(&second).await;
@@ -286,5 +287,8 @@ async fn a_clearance_cannot_be_pointed_at_another_node() {
     if cluster.minor_version() >= 25 {
         assert!(refusal(edited).contains("spec is immutable"));
     }
-    assert!(refusal(cluster.pod().place(&node, Route::Binding).await).contains(&name));
+    assert!(
+        refusal(cluster.pod().tolerating_the_cordon().place(&node, Route::Binding).await)
+            .contains(&name)
+    );
 }

@@ -74,7 +74,7 @@ async fn the_drain_sees_a_binding_that_another_webhook_holds_and_only_with_lastc
         let slow_webhook = async {
             until("the cordon has come", || async {
                 cluster.is_cordoned(&node).await
-                    || (is_seen && !cluster.clearances_of(&node).await.is_empty())
+                    || (is_seen && !cluster.all_clearances_of(&node).await.is_empty())
             })
             .await;
             // Long enough for an unguarded drain to list the node.
@@ -119,8 +119,7 @@ async fn whatever_asks_for_the_cordoned_node_starts_there() {
         let pod = pod.owned_by("Job", "upgrade").schedule_on(&node).await;
         assert_eq!(cluster.wait_until_bound(&pod).await, node.name());
     }
-    let meant = cluster.pod().with(json!({"spec": {"tolerations": [by_name]}}));
-    meant.place(&node, Route::Binding).await.unwrap();
+    cluster.pod().tolerating_the_cordon().bind(&node).await;
     cluster.pod().place(&node, Route::NodeName).await.unwrap();
     let (target, namespace) = (format!("node/{}", node.name()), cluster.namespace());
     cluster.kubectl(&["debug", &target, "--image=shell", "-n", namespace]).await.success();
@@ -158,14 +157,14 @@ async fn audit_mode_neither_stamps_a_cordoned_node_nor_keeps_pods_off_it() {
     cluster.cordon(&node).await;
 
     until("a placement is recorded", || async {
-        cluster.bind_new_pod(&node).await;
+        cluster.pod().bind(&node).await;
         let denials = [("decision", "would_deny"), ("reason", "Cordoned")];
         cluster.metrics().await.count("lastcall_admissions_total", &denials) > 0
     })
     .await;
 
     assert_eq!(cluster.current_node(&node).await.metadata.annotations, None);
-    assert_eq!(cluster.clearances_of(&node).await.len(), 0);
+    assert_eq!(cluster.all_clearances_of(&node).await.len(), 0);
 }
 
 /// Needs a private cluster with `letFinish`, a short `maxTaintAge`, and no node in service.

@@ -260,7 +260,8 @@ async fn editing_a_standing_clearance_does_not_reopen_its_first_node() {
     replica.kill().await;
     until("it has restarted", || async { replica.starts() == 2 && replica.is_ready() }).await;
 
-    let review = binding_review(&cluster.pod().create().await, first.name());
+    let review =
+        binding_review(&cluster.pod().tolerating_the_cordon().create().await, first.name());
     let answer = post_placement(&cluster.https_of(replica).await, &review).await;
     assert!(answer.body.contains(&format!("(clearance {name})")), "{answer:?}");
 }

@@ -124,7 +124,7 @@ async fn a_full_ledger_or_too_many_clearances_give_unknown_and_then_recover() {
     let replica = &cluster.replicas()[0];
     let (https, busy, empty) =
         (cluster.https_of(replica).await, cluster.add_node().await, cordoned_node(&cluster).await);
-    let review = binding_review(&cluster.pod().create().await, busy.name());
+    let review = binding_review(&cluster.pod().tolerating_the_cordon().create().await, busy.name());
     let overflow = async {
         loop {
             assert_eq!(post_placement(&https, &review).await.json()["response"]["allowed"], true);
@@ -234,8 +234,10 @@ async fn floods_under_the_charts_memory_limit_starve_neither_placements_nor_the_
     let replica = &cluster.replicas()[0];
     let (https, node, empty) =
         (cluster.https_of(replica).await, cluster.add_node().await, cordoned_node(&cluster).await);
-    until("placements pass", || async { cluster.pod().place(&node, Route::Binding).await.is_ok() })
-        .await;
+    until("placements pass", || async {
+        cluster.pod().tolerating_the_cordon().place(&node, Route::Binding).await.is_ok()
+    })
+    .await;
     let cap = format!("--data={}", 256 << 20);
     run(cluster.command("prlimit").args([&cap, "--pid", &replica.pid().to_string()]))
         .await

@@ -72,7 +72,8 @@ async fn a_member_that_is_cut_off_turns_unready_and_allows_nothing() {
     let replica = &cluster.replicas()[0];
     let (open, closed) = (cluster.add_node().await, cordoned_node(&cluster).await);
     cleared(&cluster, &closed).await;
-    let (https, pod) = (cluster.https_of(replica).await, cluster.pod().create().await);
+    let (https, pod) =
+        (cluster.https_of(replica).await, cluster.pod().tolerating_the_cordon().create().await);
 
     replica.cut_off();
     until("it is unready", || async { !replica.is_ready() }).await;
@@ -102,7 +103,7 @@ async fn there_is_no_safe_while_a_killed_members_binding_can_be_stored() {
     let cluster = slow.start().await;
     let victim = &cluster.replicas()[0];
     let node = cordoned_node(&cluster).await;
-    let pod = cluster.pod().create().await;
+    let pod = cluster.pod().tolerating_the_cordon().create().await;
     let hold = cluster.hold_placements_on(&node).await;
     cluster.pin_service_to(victim);
     let crash = async {
@@ -131,7 +132,8 @@ async fn a_member_that_was_paused_past_its_lease_allows_nothing_until_it_has_joi
     let cluster = Cluster::builder().api_links().start().await;
     let sleeper = &cluster.replicas()[0];
     let (node, open) = (cordoned_node(&cluster).await, cluster.add_node().await);
-    let (https, pod) = (cluster.https_of(sleeper).await, cluster.pod().create().await);
+    let (https, pod) =
+        (cluster.https_of(sleeper).await, cluster.pod().tolerating_the_cordon().create().await);
     let old_lease = lease_of(&cluster, sleeper).await;
 
     cluster.pin_service_to(&cluster.replicas()[1]);
@@ -158,7 +160,7 @@ async fn a_leaving_member_answers_for_its_ledger_and_then_gives_up_its_lease() {
     let cluster = Cluster::start().await;
     let leaver = &cluster.replicas()[0];
     let node = cordoned_node(&cluster).await;
-    let pod = cluster.pod().create().await;
+    let pod = cluster.pod().tolerating_the_cordon().create().await;
     let admitted = std::time::Instant::now();
     post_placement(&cluster.https_of(leaver).await, &binding_review(&pod, node.name())).await;
 

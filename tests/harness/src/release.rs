@@ -189,6 +189,13 @@ impl Cluster {
 
     /// The stored clearances of a node, oldest first.
     pub async fn clearances_of(&self, node: &Node) -> Vec<NodeClearance> {
+        let mut clearances = self.all_clearances_of(node).await;
+        clearances.retain(|clearance| clearance.spec.decides_a_scale_down());
+        clearances
+    }
+
+    /// The same with those that only made a cordon or a termination wait.
+    pub async fn all_clearances_of(&self, node: &Node) -> Vec<NodeClearance> {
         let api = Api::<NodeClearance>::all(self.client());
         let all = api.list(&kube::api::ListParams::default()).await;
         let mut clearances = all.expect("list clearances").items;

@@ -74,6 +74,12 @@ impl PodBuilder {
         self.with(json!({"spec": {"tolerations": [{"operator": "Exists"}]}}))
     }
 
+    /// By its name, so that a cordon alone does not keep the pod off.
+    pub fn tolerating_the_cordon(self) -> Self {
+        let toleration = json!({"key": "node.kubernetes.io/unschedulable", "operator": "Exists"});
+        self.with(json!({"spec": {"tolerations": [toleration]}}))
+    }
+
     /// With [`crate::ClusterBuilder::kubelets`], it succeeds this long after its `startTime`.
     pub fn running_for(self, seconds: u64) -> Self {
         self.annotated(RUN_SECONDS, &seconds.to_string())
@@ -196,8 +202,9 @@ impl Cluster {
         PodBuilder { cluster: self.clone(), client: self.client(), pod }
     }
 
+    /// Also on a cordoned node.
     pub async fn bind_new_pod(&self, node: &Node) -> Pod {
-        self.pod().bind(node).await
+        self.pod().tolerating_the_cordon().bind(node).await
     }
 
     /// Binds a stored pod as the scheduler would, naming its UID.
