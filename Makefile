@@ -11,7 +11,7 @@ ENGINE ?= docker
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
 .PHONY: build test test-nodes test-upgrade dist test-package lint lint-library pin demo chaos model-check crd settings image
-.PHONY: bench bench-quick bench-soak bench-large bench-pool bench-autoscalers
+.PHONY: bench bench-quick bench-soak bench-large bench-pool bench-drains bench-autoscalers
 
 build:
 	cargo build --workspace --locked
@@ -19,6 +19,7 @@ build:
 test: lint
 	cargo test --workspace --locked --no-fail-fast
 	LASTCALL_TEST_KUBERNETES=1.23 LASTCALL_TEST_HELM=3 cargo test --workspace --locked --test e2e -- races::
+	$(BIN)/bench drains --short --load=tolerating
 	$(BIN)/chaos
 
 # Compiles everything again, so it is too slow to be part of `test`.
@@ -80,12 +81,12 @@ chaos:
 model-check:
 	cargo test --workspace --locked --test model_check -- --include-ignored --nocapture
 
-bench bench-quick bench-soak bench-large bench-pool:
+bench bench-quick bench-soak bench-large bench-pool bench-drains:
 	cargo build --workspace --locked --release --bin bench --bin lastcall --bin kubectl-lastcall --example baseline
 	@$(dir $(BIN))release/bench $(or $(patsubst bench-%,%,$(filter bench-%,$@)),full) $(ARGS)
 
 bench-autoscalers:
-	cargo build --workspace --locked --release --bin bench-autoscalers --bin lastcall
+	cargo build --workspace --locked --release --bin bench-autoscalers --bin lastcall --bin kubectl-lastcall
 	@$(dir $(BIN))release/bench-autoscalers $(ARGS)
 
 crd: build

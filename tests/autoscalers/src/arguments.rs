@@ -8,10 +8,12 @@ use clap::{Parser, ValueEnum};
 use lastcall_tests::repository;
 use serde_json::Value;
 
-use crate::cell::{Autoscaler, Cell, Load, Scenario, Variant};
+use crate::cell::{Autoscaler, Cell, Load, Scenario, Size, Variant, Way};
 use crate::run::Run;
 
-/// Shrinks a cluster with a stock autoscaler, with lastcall and without. Each run's result is
+type Choice = (Autoscaler, Way, Load, Variant);
+
+/// Shrinks or replaces a cluster with a stock autoscaler, with lastcall and without. Each run's result is
 /// stored, and the report covers all that are stored.
 #[derive(Parser)]
 #[command(after_help = crate::autoscaler::VARIABLES_HELP)]
@@ -19,25 +21,32 @@ pub struct Arguments {
     /// Only these autoscalers.
     #[arg(long, value_delimiter = ',')]
     autoscaler: Vec<Autoscaler>,
+    /// Only these ways of removal.
+    #[arg(long, value_delimiter = ',')]
+    way: Vec<Way>,
     /// Only these loads.
     #[arg(long, value_delimiter = ',')]
     load: Vec<Load>,
     /// Only these variants.
     #[arg(long, value_delimiter = ',')]
     variant: Vec<Variant>,
-    /// Exactly these cells, in this order, each as AUTOSCALER/LOAD/VARIANT.
+    /// Exactly these cells, in this order, each as AUTOSCALER/WAY/LOAD/VARIANT.
     #[arg(long, value_delimiter = ',', value_parser = parse_cell)]
-    #[arg(conflicts_with_all = ["autoscaler", "load", "variant"])]
-    cells: Vec<(Autoscaler, Load, Variant)>,
+    #[arg(conflicts_with_all = ["autoscaler", "way", "load", "variant"])]
+    cells: Vec<Choice>,
+    /// Six nodes and Jobs of up to 30 s, for 90 s, after a brief peak and with a disruption budget
+    /// of 100%. Such a run shows what is lost or stranded, and is too short to judge what it costs.
+    #[arg(long)]
+    small: bool,
     /// Each cell runs once with each seed, which decides how long each Job runs.
     #[arg(long, value_delimiter = ',', default_value = "1,2,3")]
     seed: Vec<u64>,
     /// How long the cluster shrinks [default: 12m, and 10m with Karpenter].
     #[arg(long)]
     duration: Option<humantime::Duration>,
-    /// How long the peak lasts, so that its pods are no longer new when it ends.
-    #[arg(long, default_value = "60s")]
-    peak: humantime::Duration,
+    /// How long the peak lasts, so that its pods are no longer new when it ends [default: 60s].
+    #[arg(long)]
+    peak: Option<humantime::Duration>,
     /// How many clusters run at once.
     #[arg(long, default_value = "6")]
     pub parallel: NonZeroUsize,
@@ -45,10 +54,10 @@ pub struct Arguments {
     #[arg(long, default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
     values: Value,
     /// The percentage of its nodes that Karpenter may disrupt at once. Give runs with another than
-    /// its default a directory of their own too.
-    #[arg(long, default_value = "10", value_parser = clap::value_parser!(u8).range(1..=100))]
-    disruption_budget: u8,
-    /// Measures the `lastcall` and `chart/` in this directory, and not this checkout's.
+    /// its default a directory of their own too [default: 10].
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..=100))]
+    disruption_budget: Option<u8>,
+    /// Measures the `lastcall`, `kubectl-lastcall` and `chart/` in this directory, and not this checkout's.
     #[arg(long)]
     pub build: Option<PathBuf>,
     /// Where results, logs, charts and the report go.
@@ -64,15 +73,29 @@ pub struct Arguments {
     pub run_one: Option<String>,
 }
 
-fn parse_cell(text: &str) -> Result<(Autoscaler, Load, Variant), String> {
-    let [autoscaler, load, variant] = text.split('/').collect::<Vec<_>>()[..] else {
-        return Err("write a cell like karpenter/jobs/lastcall".into());
+fn parse_cell(text: &str) -> Result<Choice, String> {
+    let [autoscaler, way, load, variant] = text.split('/').collect::<Vec<_>>()[..] else {
+        return Err("write a cell like karpenter/drift/jobs/lastcall".into());
     };
-    Ok((
-        ValueEnum::from_str(autoscaler, false)?,
-        ValueEnum::from_str(load, false)?,
-        ValueEnum::from_str(variant, false)?,
-    ))
+    let (autoscaler, way) = (Autoscaler::from_str(autoscaler, false)?, Way::from_str(way, false)?);
+    if !autoscaler.is_karpenter() && way != Way::Consolidation {
+        return Err(format!("only Karpenter removes nodes by {way}"));
+    }
+    Ok((autoscaler, way, Load::from_str(load, false)?, Variant::from_str(variant, false)?))
+}
+
+/// The cells that are run unless others are listed: those that have a target, and their controls.
+fn is_usual((autoscaler, way, load, variant): Choice) -> bool {
+    let is_for_costs = way == Way::Consolidation && autoscaler != Autoscaler::OldKarpenter;
+    let has_way = match autoscaler {
+        Autoscaler::ClusterAutoscaler => way == Way::Consolidation,
+        Autoscaler::Karpenter => true,
+        Autoscaler::OldKarpenter => way.is_voluntary(),
+    };
+    match load {
+        Load::Crowded => has_way && !variant.is_for_jobs(),
+        _ => is_for_costs && (load.has_jobs() || !variant.is_for_jobs()),
+    }
 }
 
 fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
@@ -83,36 +106,41 @@ impl Arguments {
     /// Runs that are compared are neighbours, so that they share the machine's ups and downs.
     pub fn runs(&self, build: &Path) -> Result<Vec<Run>> {
         let mut runs: Vec<Run> = Vec::new();
+        let size = if self.small { Size::Small } else { Size::Full };
+        let peak = self.peak.map_or(size.usual_peak(), Into::into);
+        let disruption_budget = self.disruption_budget.unwrap_or(size.usual_disruption_budget());
         for &seed in &self.seed {
-            for (autoscaler, load, variant) in self.cells() {
-                let usual = autoscaler.usual_seconds();
+            for (autoscaler, way, load, variant) in self.cells() {
+                let usual = autoscaler.usual_seconds(size);
                 let seconds = self.duration.map_or(usual, |duration| duration.as_secs());
                 ensure!(seconds > 0, "--duration must be at least 1s");
-                let cell = Cell { scenario: Scenario { autoscaler, load, seconds }, variant };
+                let scenario = Scenario { autoscaler, way, load, size, seconds };
+                let cell = Cell { scenario, variant };
                 if runs.iter().all(|run| (run.cell, run.seed) != (cell, seed)) {
                     let (build, results) = (absolute(build)?, absolute(&self.results)?);
                     let values = self.values.clone();
-                    let (peak, disruption_budget) = (*self.peak, self.disruption_budget);
                     runs.push(Run { cell, seed, peak, disruption_budget, values, build, results });
                 }
             }
         }
-        ensure!(!runs.is_empty(), "those variants concern only Jobs, and that load has none");
+        ensure!(!runs.is_empty(), "none of the usual cells is like that; list yours with --cells");
         Ok(runs)
     }
 
-    fn cells(&self) -> Vec<(Autoscaler, Load, Variant)> {
+    fn cells(&self) -> Vec<Choice> {
         if !self.cells.is_empty() {
             return self.cells.clone();
         }
         let mut cells = Vec::new();
         for &autoscaler in or_all(&self.autoscaler) {
-            for &load in or_all(&self.load) {
-                let variants = or_all(&self.variant).iter();
-                let variants = variants.filter(|variant| load.has_jobs() || !variant.is_for_jobs());
-                cells.extend(variants.map(|&variant| (autoscaler, load, variant)));
+            for &way in or_all(&self.way) {
+                for &load in or_all(&self.load) {
+                    let variants = or_all(&self.variant).iter();
+                    cells.extend(variants.map(|&variant| (autoscaler, way, load, variant)));
+                }
             }
         }
+        cells.retain(|cell| is_usual(*cell));
         cells
     }
 }
@@ -123,13 +151,16 @@ fn runs_are_narrowed_or_listed() {
         let arguments = Arguments::try_parse_from(line.split(' ')).unwrap();
         arguments.runs(Path::new(".")).unwrap().iter().map(Run::name).collect()
     };
-    assert_eq!(names("bench").len(), 2 * (2 + 3 * 4) * 3);
+    assert_eq!(names("bench").len(), (2 * (2 + 3 * 4) + 2 * (1 + 4 + 2)) * 3);
     assert_eq!(
-        names("bench --autoscaler=karpenter --load=services --seed=7"),
-        ["karpenter.services.600s.unguarded.7", "karpenter.services.600s.lastcall.7"]
+        names("bench --autoscaler=karpenter-1.9 --way=drift --seed=7 --small"),
+        [
+            "karpenter-1.9.drift.crowded.small.90s.unguarded.7",
+            "karpenter-1.9.drift.crowded.small.90s.lastcall.7"
+        ]
     );
     assert_eq!(
-        names("bench --cells=cluster-autoscaler/jobs/let-finish --seed=1,1 --duration=1m"),
-        ["cluster-autoscaler.jobs.60s.let-finish.1"]
+        names("bench --cells=karpenter/expiry/jobs/let-finish --seed=1,1 --duration=1m"),
+        ["karpenter.expiry.jobs.60s.let-finish.1"]
     );
 }

@@ -1,5 +1,8 @@
 //! What can be compared with what.
 
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -10,9 +13,37 @@ use strum::Display;
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
+#[expect(clippy::enum_variant_names, reason = "that is its name")]
 pub enum Autoscaler {
     ClusterAutoscaler,
     Karpenter,
+    /// It calls the cloud before it stores anything about the drain.
+    #[value(name = "karpenter-1.9")]
+    #[strum(serialize = "karpenter-1.9")]
+    OldKarpenter,
+}
+
+/// Why the nodes go.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Display, Serialize, Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Way {
+    /// They are no longer needed.
+    Consolidation,
+    /// Karpenter's node pool changes.
+    Drift,
+    /// They reach Karpenter's `expireAfter`.
+    Expiry,
+    /// Someone runs `kubectl delete node` on Karpenter's nodes.
+    Deletion,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Size {
+    Full,
+    Small,
 }
 
 #[derive(
@@ -21,7 +52,7 @@ pub enum Autoscaler {
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Load {
-    /// A Deployment of 40 pods.
+    /// A Deployment with a pod for each node.
     Services,
     /// A Job every 2 s.
     Jobs,
@@ -29,6 +60,8 @@ pub enum Load {
     Mixed,
     /// The Jobs, tolerating every taint.
     Tolerating,
+    /// Those, a tolerating service, one with mount pods, their budgets, and a daemon on each node.
+    Crowded,
 }
 
 #[derive(
@@ -51,7 +84,9 @@ pub enum Variant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Scenario {
     pub autoscaler: Autoscaler,
+    pub way: Way,
     pub load: Load,
+    pub size: Size,
     pub seconds: u64,
 }
 
@@ -62,10 +97,15 @@ pub struct Cell {
 }
 
 impl Autoscaler {
-    pub fn usual_seconds(self) -> u64 {
-        match self {
-            Self::ClusterAutoscaler => 12 * 60,
-            Self::Karpenter => 10 * 60,
+    pub fn is_karpenter(self) -> bool {
+        self != Self::ClusterAutoscaler
+    }
+
+    pub fn usual_seconds(self, size: Size) -> u64 {
+        match (size, self.is_karpenter()) {
+            (Size::Full, false) => 12 * 60,
+            (Size::Full, true) => 10 * 60,
+            (Size::Small, _) => 90,
         }
     }
 
@@ -73,14 +113,48 @@ impl Autoscaler {
     pub fn mark(self) -> (&'static str, &'static str) {
         match self {
             Self::ClusterAutoscaler => ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
-            Self::Karpenter => ("karpenter.sh/do-not-disrupt", "true"),
+            Self::Karpenter | Self::OldKarpenter => ("karpenter.sh/do-not-disrupt", "true"),
         }
     }
 }
 
+impl Way {
+    /// Whether Karpenter chooses the moment, within its disruption budget, and taints first.
+    pub fn is_voluntary(self) -> bool {
+        matches!(self, Self::Consolidation | Self::Drift)
+    }
+}
+
+impl Size {
+    pub fn nodes(self) -> u32 {
+        if self == Self::Full { 40 } else { 6 }
+    }
+
+    pub fn job_seconds(self) -> RangeInclusive<u64> {
+        if self == Self::Full { 10..=90 } else { 10..=30 }
+    }
+
+    pub fn usual_peak(self) -> Duration {
+        Duration::from_secs(if self == Self::Full { 60 } else { 6 })
+    }
+
+    pub fn usual_disruption_budget(self) -> u8 {
+        if self == Self::Full { 10 } else { 100 }
+    }
+
+    /// The pods that each service's budget lets be missing.
+    pub fn most_down(self) -> u32 {
+        if self == Self::Full { 2 } else { 1 }
+    }
+}
+
 impl Load {
+    pub fn tolerates(self) -> bool {
+        matches!(self, Self::Tolerating | Self::Crowded)
+    }
+
     pub fn has_services(self) -> bool {
-        matches!(self, Self::Services | Self::Mixed)
+        matches!(self, Self::Services | Self::Mixed | Self::Crowded)
     }
 
     pub fn has_jobs(self) -> bool {
@@ -105,14 +179,18 @@ impl Variant {
 
 impl Scenario {
     pub fn file_stem(self) -> String {
-        format!("{}.{}.{}s", self.autoscaler, self.load, self.seconds)
+        let small = if self.size == Size::Small { ".small" } else { "" };
+        format!("{}.{}.{}{small}.{}s", self.autoscaler, self.way, self.load, self.seconds)
     }
 }
 
 impl std::fmt::Display for Scenario {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}, {}", self.autoscaler, self.load)?;
-        if self.seconds != self.autoscaler.usual_seconds() {
+        write!(f, "{}, {}, {}", self.autoscaler, self.way, self.load)?;
+        if self.size == Size::Small {
+            write!(f, ", small")?;
+        }
+        if self.seconds != self.autoscaler.usual_seconds(self.size) {
             write!(f, ", {} s", self.seconds)?;
         }
         Ok(())

@@ -1,83 +1,148 @@
 //! The pods: the peak, and what is left to run after it.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
-use kube::api::{DeleteParams, ListParams};
-use lastcall_tests::{Cluster, PodBuilder, eventually_within};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::api::{DeleteParams, ListParams, PostParams};
+use kube::{Api, ResourceExt};
+use lastcall_tests::timeline::CPUS_PER_NODE;
+use lastcall_tests::{Cluster, Named, eventually_within, from_json, unique};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 use tokio::time::{interval, sleep};
 
-use crate::cell::{Cell, Load, Variant};
+use crate::cell::{Cell, Load, Scenario, Size, Variant};
 
-pub const PEAK_NODES: usize = 40;
-/// Every pod that is measured asks for one.
-pub const CPUS_PER_NODE: usize = 8;
-const SERVICE_PODS: u32 = 40;
-const BETWEEN_JOBS: Duration = Duration::from_secs(2);
-const JOB_SECONDS: std::ops::RangeInclusive<u64> = 10..=90;
 const SET_UP_LIMIT: Duration = Duration::from_secs(300);
+/// The service whose pods each need a mount pod on their node.
+const MOUNTING: &str = "web";
+const MOUNT: &str = "mount";
 
-fn pod_of(cluster: &Cluster, cpus: usize) -> PodBuilder {
-    let requests = json!({"cpu": cpus.to_string()});
-    let container = json!({"name": "app", "image": "app", "resources": {"requests": requests}});
-    cluster.pod().with(json!({"spec": {"containers": [container]}}))
-}
-
-async fn wait_until_running(pods: &Api<Pod>, count: usize) {
-    let running = ListParams::default().fields("status.phase=Running");
+async fn wait_until_running(pods: &Api<Pod>, labels: &str, count: u32) {
+    let running = ListParams::default().labels(labels).fields("status.phase=Running");
     eventually_within(SET_UP_LIMIT, &format!("{count} pods are running"), || async {
         sleep(Duration::from_secs(1)).await;
-        (pods.list_metadata(&running).await.ok()?.items.len() == count).then_some(())
+        (pods.list_metadata(&running).await.ok()?.items.len() == count as usize).then_some(())
     })
     .await;
 }
 
 /// Pods that each need a node of their own, and leave one CPU free on it.
-pub struct Peak(Api<Pod>);
+pub struct Peak {
+    pods: Api<Pod>,
+    nodes: u32,
+}
 
 impl Peak {
-    pub async fn begin(cluster: &Cluster) -> Self {
+    pub async fn begin(cluster: &Cluster, size: Size) -> Self {
         let namespace = cluster.add_namespace().await;
-        for _ in 0..PEAK_NODES {
-            pod_of(cluster, CPUS_PER_NODE - 1).in_namespace(&namespace).schedule().await;
+        for _ in 0..size.nodes() {
+            let pod = cluster.pod().asking_for_cpus(CPUS_PER_NODE - 1);
+            pod.in_namespace(&namespace).schedule().await;
         }
-        Self(Api::namespaced(cluster.client(), &namespace))
+        Self { pods: Api::namespaced(cluster.client(), &namespace), nodes: size.nodes() }
     }
 
     pub async fn wait_until_running(&self) {
-        wait_until_running(&self.0, PEAK_NODES).await;
+        wait_until_running(&self.pods, "", self.nodes).await;
     }
 
     pub async fn end(self, cluster: &Cluster) -> Result<()> {
-        let nodes = cluster.nodes().list_metadata(&ListParams::default()).await?.items.len();
-        ensure!(nodes == PEAK_NODES, "the peak has {nodes} nodes, and not {PEAK_NODES}");
+        let nodes = cluster.nodes().list_metadata(&ListParams::default()).await?.items;
+        let staying = nodes.iter().filter(|node| node.metadata.deletion_timestamp.is_none());
+        let (all, staying) = (nodes.len(), staying.count());
+        ensure!(
+            all == self.nodes as usize && staying == all,
+            "the peak should have {} nodes. It has {all}, of which {staying} are staying",
+            self.nodes
+        );
         let now = DeleteParams::default().grace_period(0);
-        self.0.delete_collection(&now, &ListParams::default()).await?;
+        self.pods.delete_collection(&now, &ListParams::default()).await?;
         Ok(())
     }
 }
 
-pub async fn start_services(cluster: &Cluster) {
-    pod_of(cluster, 1).deployment(SERVICE_PODS).await;
-    wait_until_running(&cluster.pods(), SERVICE_PODS as usize).await;
+/// Starts what runs all the time: one pod of a service for each node.
+pub async fn start_services(
+    cluster: &Cluster,
+    Scenario { load, size, .. }: Scenario,
+) -> Result<()> {
+    let (pod, post) = (cluster.pod().asking_for_cpus(1), PostParams::default());
+    if load == Load::Crowded {
+        let tolerating = pod.clone().named("tolerating").tolerating_everything();
+        for pod in [pod.named(MOUNTING), tolerating] {
+            let service = pod.deployment(size.nodes() / 2).await;
+            let budget: PodDisruptionBudget = from_json(json!({
+                "metadata": {"name": service.name()},
+                "spec": {
+                    "maxUnavailable": size.most_down(),
+                    "selector": {"matchLabels": {"app": service.name()}},
+                },
+            }));
+            Api::namespaced(cluster.client(), cluster.namespace()).create(&post, &budget).await?;
+        }
+        let agent = cluster.pod().named("agent").template();
+        let agents: DaemonSet = from_json(json!({
+            "metadata": {"name": "agent"},
+            "spec": {"selector": {"matchLabels": {"app": "agent"}}, "template": agent},
+        }));
+        Api::namespaced(cluster.client(), cluster.namespace()).create(&post, &agents).await?;
+        wait_until_running(&cluster.pods(), &format!("app!={MOUNT}"), 2 * size.nodes()).await;
+    } else if load.has_services() {
+        pod.deployment(size.nodes()).await;
+        wait_until_running(&cluster.pods(), "", size.nodes()).await;
+    }
+    Ok(())
+}
+
+/// Stands in for a storage driver, until it is dropped. It keeps a mount pod on each node that has
+/// a pod of its service, and deletes that only once those have gone.
+pub async fn keep_mounting(cluster: &Cluster) -> Result<()> {
+    let node_of = |pod: &Pod| pod.spec.as_ref()?.node_name.clone();
+    let mount =
+        json!({"metadata": {"labels": {"app": MOUNT}}, "spec": {"restartPolicy": "OnFailure"}});
+    let both = ListParams::default().labels(&format!("app in ({MOUNTING},{MOUNT})"));
+    loop {
+        sleep(Duration::from_secs(1)).await;
+        let pods = cluster.pods().list(&both).await?.into_iter();
+        let (mounts, users): (Vec<_>, Vec<_>) = pods.partition(|pod| pod.labels()["app"] == MOUNT);
+        let mut in_need: HashSet<_> = users.iter().filter_map(node_of).collect();
+        // What fails here is tried again in the next round, as a driver would.
+        for mount in &mounts {
+            if !node_of(mount).is_some_and(|node| in_need.remove(&node)) {
+                let now = DeleteParams::default().grace_period(0);
+                let _ = cluster.pods().delete(mount.name(), &now).await;
+            }
+        }
+        for node in in_need {
+            let pod = cluster.pod().named(&unique(MOUNT)).tolerating_everything();
+            let _ = pod
+                .with(mount.clone())
+                .with(json!({"spec": {"nodeName": node}}))
+                .try_create()
+                .await;
+        }
+    }
 }
 
 /// Goes on until it is dropped.
 pub async fn keep_creating_jobs(cluster: &Cluster, cell: Cell, seed: u64) {
-    let (mut dice, mut ticks) = (StdRng::seed_from_u64(seed), interval(BETWEEN_JOBS));
+    let Scenario { autoscaler, load, size, .. } = cell.scenario;
+    let (mut dice, mut ticks) = (StdRng::seed_from_u64(seed), interval(Duration::from_secs(2)));
     loop {
         ticks.tick().await;
-        let mut pod = pod_of(cluster, 1).running_for(dice.random_range(JOB_SECONDS));
-        if cell.scenario.load == Load::Tolerating {
+        let seconds = dice.random_range(size.job_seconds());
+        let mut pod = cluster.pod().asking_for_cpus(1).running_for(seconds);
+        if load.tolerates() {
             pod = pod.tolerating_everything();
         }
         if cell.variant == Variant::Marks {
-            let (key, value) = cell.scenario.autoscaler.mark();
+            let (key, value) = autoscaler.mark();
             pod = pod.annotated(key, value);
         }
         pod.job().await;

@@ -10,8 +10,6 @@ mod plot;
 mod report;
 mod run;
 mod targets;
-mod timeline;
-mod watch;
 
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -109,7 +107,9 @@ async fn run_all(arguments: &Arguments) -> Result<usize> {
 
 /// The runs take hours, and must all measure the same build.
 fn copy_build(directory: &Path) -> Result<()> {
-    std::fs::copy(binary("lastcall"), directory.join("lastcall"))?;
+    for program in ["lastcall", "kubectl-lastcall"] {
+        std::fs::copy(binary(program), directory.join(program))?;
+    }
     let copied = Command::new("cp").arg("-R").arg(chart()).arg(directory.join("chart")).status();
     ensure!(copied.context("run cp")?.success(), "cannot copy the chart");
     Ok(())

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use lastcall_tests::timeline::{Figures, Total};
 use serde::{Deserialize, Serialize};
 
 use crate::cell::{Cell, Scenario, Variant};
-use crate::timeline::Figures;
 
 /// The gates and decisions of `lastcall_admissions_total` that slow something down.
 pub const ANSWERS: [(&str, &str); 7] = [
@@ -25,6 +25,8 @@ pub struct Outcome {
     pub cell: Cell,
     pub seed: u64,
     pub figures: Figures,
+    /// Empty without lastcall.
+    pub audit: Vec<Total>,
     /// How often lastcall gave each of [`ANSWERS`], under keys such as `taint denied`.
     pub answers: BTreeMap<String, f64>,
     /// The share of the whole machine's CPU time that was used meanwhile.

@@ -14,12 +14,19 @@ pub fn figures(outcomes: &[Outcome]) -> String {
         "variant",
         "seeds",
         "node-minutes",
+        "nodes removed",
+        "old ones left",
+        "stranded",
+        "last pod to termination, s",
         "Jobs",
         "pods lost",
+        "helpers lost",
         "Jobs evicted",
+        "most of a service down",
         "longest wait, s",
         "beside room, s",
         "refusals and holds",
+        "audit, of the count",
         "machine busy",
     ];
     let mut rows = vec![heading.map(String::from).to_vec()];
@@ -40,17 +47,30 @@ pub fn figures(outcomes: &[Outcome]) -> String {
                     mean(runs.iter().map(|run| run.figures.node_minutes)),
                     each(|run| format!("{:.0}", run.figures.node_minutes))
                 ),
+                each(|run| run.figures.nodes_removed.to_string()),
+                each(|run| run.figures.old_nodes_left.to_string()),
+                each(|run| run.figures.nodes_stranded.to_string()),
+                format!("{:.1}", most(|run| run.figures.longest_linger)),
                 format!("{:.0}", mean(runs.iter().map(|run| run.figures.jobs.into()))),
-                each(|run| run.figures.pods_lost.to_string()),
+                each(|run| run.figures.pods_lost().to_string()),
+                each(|run| run.figures.helpers_lost.to_string()),
                 each(|run| run.figures.jobs_evicted.to_string()),
+                each(|run| run.figures.most_down.to_string()),
                 format!("{:.1}", most(|run| run.figures.longest_wait)),
                 format!("{:.1}", most(|run| run.figures.longest_wait_beside_room)),
                 answers(&runs),
+                audits(&runs),
                 format!("{:.0}%", 100.0 * most(|run| run.machine_busy)),
             ]);
         }
     }
     markdown_table(rows)
+}
+
+fn audits(runs: &[&Outcome]) -> String {
+    let of = |run: &Outcome| run.audit.iter().map(ToString::to_string).collect::<Vec<_>>();
+    let audited = runs.iter().filter(|run| !run.audit.is_empty());
+    audited.map(|run| of(run).join(", ")).collect::<Vec<_>>().join("; ")
 }
 
 /// The mean for a run, of each answer that was ever given.

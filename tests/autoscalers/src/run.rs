@@ -5,16 +5,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use lastcall_tests::timeline::{Figures, Observer};
 use lastcall_tests::{Cluster, Replica};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::sleep;
 
-use crate::cell::Cell;
+use crate::autoscaler::{self, karpenter};
+use crate::cell::{Cell, Load, Way};
 use crate::isolation::OnlyLoopback;
 use crate::load::{self, Peak};
 use crate::outcome::{ANSWERS, Outcome};
-use crate::{autoscaler, watch};
+
+/// By then a drain has asked for the end of each pod. Cluster Autoscaler pauses for 5 s first.
+const SECONDS_TO_ASK: f64 = 10.0;
 
 #[derive(Serialize, Deserialize)]
 #[expect(clippy::unsafe_derive_deserialize, reason = "that is inside `tokio::select!`")]
@@ -25,7 +29,7 @@ pub struct Run {
     /// Karpenter's, as a percentage.
     pub disruption_budget: u8,
     pub values: Value,
-    /// Holds `lastcall` and `chart/`.
+    /// Holds `lastcall`, `kubectl-lastcall` and `chart/`.
     pub build: PathBuf,
     pub results: PathBuf,
 }
@@ -50,44 +54,64 @@ impl Run {
         eprintln!("if this run panics, its cluster's logs are in {}", cluster.logs().display());
 
         let (kind, log) = (self.cell.scenario.autoscaler, self.file("autoscaler.log"));
-        autoscaler::set_up(kind, &cluster, self.disruption_budget).await?;
-        let peak = Peak::begin(&cluster).await;
-        let outcome = tokio::select! {
+        autoscaler::set_up(&cluster, self).await?;
+        let peak = Peak::begin(&cluster, self.cell.scenario.size).await;
+        let has_mounts = self.cell.scenario.load == Load::Crowded;
+        let measured = tokio::select! {
             failure = autoscaler::run(kind, &cluster, &log, isolated) => return failure,
-            outcome = Box::pin(self.shrink(&cluster, peak)) => outcome,
+            failure = load::keep_mounting(&cluster), if has_mounts => return failure,
+            measured = Box::pin(self.measure(&cluster, peak)) => measured,
         };
+        let (figures, observer, machine_busy) = measured?;
+
+        // The autoscaler has stopped, so the record can catch up with the count.
+        let (mut audit, answers) = (Vec::new(), answers(&cluster).await?);
         if self.is_guarded() {
+            audit = cluster.audit_against(|| observer.figures().counts(SECONDS_TO_ASK)).await;
             let logs: String = cluster.replicas().iter().map(Replica::logs).collect();
             std::fs::write(self.file("lastcall.log"), logs)?;
+            let entries = cluster.lastcall(&["audit", "-ocsv", "-n", cluster.namespace()]).await;
+            std::fs::write(self.file("audit.csv"), entries.stdout)?;
         }
-        Ok(std::fs::write(self.file("json"), serde_json::to_string(&outcome?)?)?)
+        let Self { cell, seed, .. } = *self;
+        let outcome = Outcome { cell, seed, figures, audit, answers, machine_busy };
+        Ok(std::fs::write(self.file("json"), serde_json::to_string(&outcome)?)?)
     }
 
     fn is_guarded(&self) -> bool {
         self.cell.variant.values().is_some()
     }
 
-    async fn shrink(&self, cluster: &Cluster, peak: Peak) -> Result<Outcome> {
-        let Self { cell, seed, .. } = *self;
+    /// Also gives the observer, which goes on, and the share of the machine's CPU time that was used.
+    async fn measure(&self, cluster: &Cluster, peak: Peak) -> Result<(Figures, Observer, f64)> {
+        let scenario = self.cell.scenario;
         peak.wait_until_running().await;
-        if cell.scenario.load.has_services() {
-            load::start_services(cluster).await;
-        }
+        load::start_services(cluster, scenario).await?;
         sleep(self.peak).await;
         if self.is_guarded() {
             cluster.wait_until_protecting().await;
         }
+        if scenario.way == Way::Expiry {
+            karpenter::wait_for_old_age(cluster, self).await?;
+        }
         peak.end(cluster).await?;
 
-        let (busy_before, all_before) = machine_ticks()?;
-        let jobs = load::keep_creating_jobs(cluster, cell, seed);
-        let figures = tokio::select! {
-            () = jobs, if cell.scenario.load.has_jobs() => unreachable!("Jobs keep coming"),
-            figures = watch::record(cluster, Duration::from_secs(cell.scenario.seconds)) => figures?,
-        };
+        let ((busy_before, all_before), observer) =
+            (machine_ticks()?, Observer::start(cluster).await);
+        let _webhook = karpenter::announce_terminations(cluster, observer.clone()).await;
+        let jobs = load::keep_creating_jobs(cluster, self.cell, self.seed);
+        tokio::select! {
+            () = jobs, if scenario.load.has_jobs() => unreachable!("Jobs keep coming"),
+            Err(error) = karpenter::set_off(cluster, scenario.way) => return Err(error),
+            () = sleep(Duration::from_secs(scenario.seconds)) => {}
+        }
         let (busy, all) = machine_ticks()?;
-        let machine_busy = (busy - busy_before) / (all - all_before);
-        Ok(Outcome { cell, seed, figures, answers: answers(cluster).await?, machine_busy })
+        let figures = observer.figures();
+        ensure!(
+            !scenario.autoscaler.is_karpenter() || figures.nodes_removed_unannounced == 0,
+            "a Node went before its termination was seen, so a lost pod could be missed"
+        );
+        Ok((figures, observer, (busy - busy_before) / (all - all_before)))
     }
 }
 

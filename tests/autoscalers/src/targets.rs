@@ -1,6 +1,6 @@
 //! The targets, judged wherever the runs that they need are stored.
 
-use crate::cell::{Autoscaler, Load, Scenario, Variant};
+use crate::cell::{Autoscaler, Load, Scenario, Size, Variant, Way};
 use crate::outcome::{ByVariant, Outcome, by_scenario, mean};
 
 pub struct Judgement {
@@ -22,33 +22,68 @@ pub fn judge(outcomes: &[Outcome]) -> Vec<Judgement> {
                 Judgement { scenario, what, seeds, value, bound, met }
             }));
         };
-        let worst = |variant, figure: fn(&Outcome) -> f64| {
-            let runs = runs.get(&variant)?;
-            Some((runs.len(), runs.iter().map(|run| figure(run)).fold(0.0, f64::max)))
+        let is_current_karpenter = scenario.autoscaler == Autoscaler::Karpenter;
+        let is_for_costs = (scenario.way, scenario.size) == (Way::Consolidation, Size::Full);
+        let must_be_cheap = match scenario.load {
+            Load::Services | Load::Mixed => true,
+            Load::Jobs => is_current_karpenter,
+            Load::Tolerating | Load::Crowded => false,
         };
-        let is_karpenter = scenario.autoscaler == Autoscaler::Karpenter;
-
-        let must_be_cheap =
-            scenario.load.has_services() || (is_karpenter && scenario.load == Load::Jobs);
         for (variant, control, bound) in [
             (Variant::Lastcall, Variant::Unguarded, must_be_cheap.then_some(1.05)),
-            (Variant::LetFinish, Variant::Marks, is_karpenter.then_some(0.8)),
+            (Variant::LetFinish, Variant::Marks, is_current_karpenter.then_some(0.8)),
         ] {
             let what = format!("node-minutes, {variant} ÷ {control}");
-            add(what, cost_ratio(&runs, variant, control), bound);
+            add(what, cost_ratio(&runs, variant, control), bound.filter(|_| is_for_costs));
         }
-        for variant in [Variant::Lastcall, Variant::LetFinish] {
-            let lost = worst(variant, |run| run.figures.pods_lost.into());
-            add(format!("most pods lost in a run, {variant}"), lost, Some(0.0));
-            if scenario.load == Load::Tolerating {
-                let wait = worst(variant, |run| run.figures.longest_wait_beside_room);
-                add(format!("longest wait beside room, s, {variant}"), wait, Some(3.0));
+        for (&variant, runs) in runs.iter().filter(|(variant, _)| variant.values().is_some()) {
+            for (what, figure, bound) in bounds(scenario, variant) {
+                let worst = runs.iter().map(|run| figure(run)).fold(0.0, f64::max);
+                add(format!("{what}, {variant}"), Some((runs.len(), worst)), Some(bound));
             }
         }
-        let evicted = worst(Variant::LetFinish, |run| run.figures.jobs_evicted.into());
-        add(format!("most Jobs evicted in a run, {}", Variant::LetFinish), evicted, Some(0.0));
     }
     judgements
+}
+
+type Bound = (&'static str, fn(&Outcome) -> f64, f64);
+
+/// The most that each figure may be, in any run with lastcall.
+fn bounds(scenario: Scenario, variant: Variant) -> Vec<Bound> {
+    let Scenario { autoscaler, way, load, size, .. } = scenario;
+    // That version can be held for jobs alone, and only where it taints first.
+    let is_old = autoscaler == Autoscaler::OldKarpenter;
+    // At 10% a time, forty drifted nodes may rightly take longer than a run.
+    let must_replace_all = !way.is_voluntary() || (way == Way::Drift && size == Size::Small);
+    let all: [(bool, Bound); 10] = [
+        (true, ("removed no node", |run| (run.figures.nodes_removed == 0).into(), 0.0)),
+        (!is_old, ("pods lost", |run| run.figures.pods_lost().into(), 0.0)),
+        (is_old && way.is_voluntary(), ("Jobs lost", |run| run.figures.jobs_lost.into(), 0.0)),
+        (true, ("nodes stranded", |run| run.figures.nodes_stranded.into(), 0.0)),
+        (must_replace_all, ("old nodes left", |run| run.figures.old_nodes_left.into(), 0.0)),
+        (
+            autoscaler.is_karpenter(),
+            ("s from a node's last pod to its termination", |run| run.figures.longest_linger, 20.0),
+        ),
+        (
+            load == Load::Crowded && !is_old,
+            ("pods of a service down", |run| run.figures.most_down.into(), size.most_down().into()),
+        ),
+        (
+            load == Load::Tolerating,
+            ("longest wait beside room, s", |run| run.figures.longest_wait_beside_room, 3.0),
+        ),
+        (
+            variant == Variant::LetFinish,
+            ("Jobs evicted", |run| run.figures.jobs_evicted.into(), 0.0),
+        ),
+        (true, ("audit's totals that are wrong or unknown", wrong_totals, 0.0)),
+    ];
+    all.into_iter().filter_map(|(applies, bound)| applies.then_some(bound)).collect()
+}
+
+fn wrong_totals(run: &Outcome) -> f64 {
+    run.audit.iter().map(|total| f64::from(!total.is_right())).sum()
 }
 
 /// The number of seeds that both variants have run with, and the ratio of their means over those.
@@ -64,10 +99,12 @@ fn cost_ratio(runs: &ByVariant, variant: Variant, control: Variant) -> Option<(u
 
 #[test]
 fn costs_are_compared_over_shared_seeds_and_one_lost_pod_is_a_miss() {
-    use crate::cell::Cell;
-    use crate::timeline::Figures;
+    use lastcall_tests::timeline::Figures;
 
-    let scenario = Scenario { autoscaler: Autoscaler::Karpenter, load: Load::Jobs, seconds: 600 };
+    use crate::cell::Cell;
+
+    let (autoscaler, way) = (Autoscaler::Karpenter, Way::Consolidation);
+    let scenario = Scenario { autoscaler, way, load: Load::Jobs, size: Size::Full, seconds: 600 };
     let outcomes = [
         (Variant::Unguarded, 1, 100.0, 9),
         (Variant::Unguarded, 2, 500.0, 9),
@@ -76,25 +113,24 @@ fn costs_are_compared_over_shared_seeds_and_one_lost_pod_is_a_miss() {
         (Variant::Marks, 1, 100.0, 0),
         (Variant::LetFinish, 1, 81.0, 0),
     ];
-    let outcomes = outcomes.map(|(variant, seed, node_minutes, pods_lost)| Outcome {
+    let outcomes = outcomes.map(|(variant, seed, node_minutes, lost)| Outcome {
         cell: Cell { scenario, variant },
         seed,
-        figures: Figures { node_minutes, pods_lost, ..Figures::default() },
+        figures: Figures {
+            node_minutes,
+            nodes_removed: 1,
+            lost: vec![String::new(); lost],
+            ..Figures::default()
+        },
+        audit: Vec::new(),
         answers: [].into(),
         machine_busy: 0.0,
     });
 
     let judged = judge(&outcomes);
 
-    let judged: Vec<_> = judged.iter().map(|one| (one.what.as_str(), one.met.unwrap())).collect();
-    assert_eq!(
-        judged,
-        [
-            ("node-minutes, lastcall ÷ unguarded", true),
-            ("node-minutes, let-finish ÷ marks", false),
-            ("most pods lost in a run, lastcall", false),
-            ("most pods lost in a run, let-finish", true),
-            ("most Jobs evicted in a run, let-finish", true),
-        ]
-    );
+    let missed: Vec<_> = judged.iter().filter(|one| one.met != Some(true)).collect();
+    let missed: Vec<_> = missed.iter().map(|one| one.what.as_str()).collect();
+    assert_eq!(missed, ["node-minutes, let-finish ÷ marks", "pods lost, lastcall"]);
+    assert_eq!(judged[0].what, "node-minutes, lastcall ÷ unguarded");
 }

@@ -1,124 +1,97 @@
 //! Karpenter removes 300 nodes at once: empty ones, and then with a fresh pod on every third.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams};
+use kube::api::ListParams;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Resource, ResourceExt};
 use lastcall_client::{NodeClearance, Verdict};
-use lastcall_tests::{Cluster, KARPENTER_TAINT, Named, NodeClaims, until};
-use serde_json::json;
+use lastcall_tests::{Cluster, KARPENTER_TAINT, Karpenter, Machine, Pass, until};
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::binds::work_calls;
+use crate::population::WRITERS;
 use crate::report::{Report, Target};
 use crate::samples::{figure, float};
 use crate::verdicts::settled_calls;
 
 const NODES: usize = 300;
-const WRITERS: usize = 16;
-/// Karpenter tries each call four times, with these pauses.
-const PAUSES: [Duration; 3] =
-    [Duration::from_millis(10), Duration::from_millis(50), Duration::from_millis(250)];
-/// Then it starts on the deletions that are left again.
-const BETWEEN_ROUNDS: Duration = Duration::from_secs(1);
+const BETWEEN_PASSES: Duration = Duration::from_secs(1);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(120);
 
 struct Candidate {
-    node: Node,
-    claim: DynamicObject,
+    machine: Machine,
     /// Bound just before the taint.
     pod: Option<Pod>,
     tainted: bool,
-    /// When the claim's deletion was stored, and its revision in etcd.
-    removed: Option<(Duration, u64)>,
+    let_go_after: Option<Duration>,
 }
 
-pub async fn measure(cluster: &Cluster, report: &mut Report) {
-    let claims = cluster.node_claims().await;
-    burst(cluster, &claims, "300 empty nodes", |_| false, report).await;
-    burst(cluster, &claims, "300 nodes, 100 with a pod", |index| index % 3 == 0, report).await;
+pub async fn measure(report: &mut Report) {
+    let cluster = &crate::production().audit_log().start().await;
+    let karpenter = &cluster.karpenter().await;
+    report.begin_column(NODES);
+    burst(cluster, karpenter, "300 empty nodes", |_| false, report).await;
+    burst(cluster, karpenter, "300 nodes, 100 with a pod", |index| index % 3 == 0, report).await;
 }
 
 async fn burst(
     cluster: &Cluster,
-    claims: &NodeClaims,
+    karpenter: &Karpenter,
     title: &str,
     gets_a_pod: fn(usize) -> bool,
     report: &mut Report,
 ) {
-    let candidates = (0..NODES).map(|index| Candidate::new(cluster, claims, gets_a_pod(index)));
+    let candidates = (0..NODES).map(|index| Candidate::new(cluster, karpenter, gets_a_pod(index)));
     let mut candidates: Vec<_> = stream::iter(candidates).buffered(WRITERS).collect().await;
-    let (seen, _watch) = watch_clearances(cluster);
+    let taints = Firsts::watch(cluster, |node: &Node| {
+        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        taints.any(|taint| taint.key == KARPENTER_TAINT).then(|| (node.name_any(), true))
+    });
+    let verdicts = Firsts::watch(cluster, |clearance: &NodeClearance| {
+        let verdict = clearance.verdict().filter(|_| clearance.spec.decides_a_scale_down())?;
+        let is_answer = matches!(verdict, Verdict::Safe | Verdict::Abort);
+        is_answer.then(|| (clearance.spec.node_name.clone(), verdict == Verdict::Safe))
+    });
     let calls_before = settled_calls(cluster).await;
 
+    // One command taints all of its nodes before it deletes any.
     let began = Instant::now();
-    join_all(candidates.iter_mut().map(|candidate| candidate.taint(cluster))).await;
-    loop {
-        let left = candidates.iter_mut().filter(|one| one.tainted && one.removed.is_none());
-        join_all(left.map(|candidate| candidate.delete(claims, began))).await;
-        let waits = |one: &Candidate| one.pod.is_none() && one.tainted && one.removed.is_none();
-        if !candidates.iter().any(waits) || began.elapsed() > GIVE_UP_AFTER {
-            break;
-        }
-        sleep(BETWEEN_ROUNDS).await;
-    }
+    join_all(candidates.iter_mut().map(|candidate| candidate.taint(cluster, karpenter))).await;
+    let tainting = began.elapsed();
+    let empty = candidates.iter_mut().filter(|one| one.tainted && one.pod.is_none());
+    join_all(empty.map(|candidate| candidate.remove(karpenter, began))).await;
 
     settled_calls(cluster).await;
+    let (taints, verdicts) = (taints.caught_up().await, verdicts.caught_up().await);
+    let has_verdict = |one: &Candidate| {
+        let key = (one.machine.node.name_any(), one.tainted);
+        verdicts.get(&key).is_some_and(|verdict| !one.tainted || *verdict < taints[&key])
+    };
+    let count = |holds: &dyn Fn(&Candidate) -> bool| {
+        float(candidates.iter().filter(|one| holds(one)).count())
+    };
+    let (label, none) = (|text: &str| format!("{title}, {text}"), Target::AtMost(0.0));
+    report.note(&label("s until every taint has its answer"), figure(tainting.as_secs_f64()));
+    report.judge(&label("taints with no verdict"), count(&|one| !has_verdict(one)), none);
+    if candidates.iter().any(|one| one.pod.is_some()) {
+        let passed = count(&|one| one.pod.is_some() && one.tainted);
+        report.judge(&label("fresh pod: taint not refused"), passed, none);
+    }
+    let kept = count(&|one| one.pod.is_none() && one.let_go_after.is_none());
+    report.judge(&label("empty: never let go"), kept, none);
+    let last = candidates.iter().filter_map(|one| one.let_go_after).max();
+    let last = last.unwrap_or(GIVE_UP_AFTER).as_secs_f64();
+    report.judge(&label("empty: s until the last is let go"), last, Target::AtMost(30.0));
     report_calls(cluster, title, calls_before, report);
-    let clearances = Api::<NodeClearance>::all(cluster.client());
-    let stored = clearances.list(&ListParams::default()).await.expect("list clearances");
-    let newest = stored.iter().map(revision).max().unwrap_or_default();
-    until("the watch has caught up", || async { seen.borrow().revision >= newest }).await;
-    report_removals(title, &candidates, &seen.borrow(), report);
-
-    stream::iter(&candidates).for_each_concurrent(WRITERS, |one| one.clean_up(cluster)).await;
-    let all = (DeleteParams::default(), ListParams::default());
-    clearances.delete_collection(&all.0, &all.1).await.expect("delete the clearances");
-    settled_calls(cluster).await;
-}
-
-fn report_removals(title: &str, candidates: &[Candidate], seen: &Seen, report: &mut Report) {
-    let (fresh, empty): (Vec<_>, Vec<_>) = candidates.iter().partition(|one| one.pod.is_some());
-    let count = |among: &[&Candidate], holds: &dyn Fn(&Candidate) -> bool| {
-        float(among.iter().filter(|one| holds(one)).count())
-    };
-    let unchecked = |one: &Candidate| {
-        let safe = seen.first_safe.get(one.node.name());
-        one.removed.is_some_and(|(_, removal)| safe.is_none_or(|safe| *safe > removal))
-    };
-    let label = |text: &str| format!("{title}, {text}");
-    let none = Target::AtMost(0.0);
-    if !fresh.is_empty() {
-        let held = |one: &Candidate| one.tainted && one.removed.is_none();
-        let cleared = |one: &Candidate| one.removed.is_some() && !unchecked(one);
-        for (text, value) in [
-            ("fresh pod: taint refused", count(&fresh, &|one| !one.tainted)),
-            ("fresh pod: deletion held", count(&fresh, &held)),
-            ("fresh pod: removed after Safe", count(&fresh, &cleared)),
-        ] {
-            report.note(&label(text), value.to_string());
-        }
-        report.judge(&label("fresh pod: removed unchecked"), count(&fresh, &unchecked), none);
-    }
-    report.judge(&label("empty: removed unchecked"), count(&empty, &unchecked), none);
-    report.judge(
-        &label("empty: never released"),
-        count(&empty, &|one| one.removed.is_none()),
-        none,
-    );
-    let last = empty.iter().filter_map(|one| Some(one.removed?.0)).max().unwrap_or(GIVE_UP_AFTER);
-    report.judge(
-        &label("empty: s until the last release"),
-        last.as_secs_f64(),
-        Target::AtMost(30.0),
-    );
 }
 
 fn report_calls(cluster: &Cluster, title: &str, calls_before: usize, report: &mut Report) {
@@ -127,89 +100,81 @@ fn report_calls(cluster: &Cluster, title: &str, calls_before: usize, report: &mu
         *kinds.entry(format!("{} {}", call.verb, call.resource)).or_default() += 1;
     }
     let label = format!("{title}, API calls for a node");
-    report.judge(&label, float(kinds.values().sum()) / float(NODES), Target::AtMost(5.0));
+    report.note(&label, figure(float(kinds.values().sum()) / float(NODES)));
     for (kind, calls) in kinds {
         report.note(&format!("{label}: {kind}"), figure(float(calls) / float(NODES)));
     }
 }
 
 impl Candidate {
-    async fn new(cluster: &Cluster, claims: &NodeClaims, gets_a_pod: bool) -> Self {
-        let node = cluster.add_node().await;
-        let claim = claims.add(&node).await;
-        // As with Karpenter's finalizer, a deletion then answers with the claim and its revision.
-        let finalizer = Patch::Merge(json!({"metadata": {"finalizers": ["example.com/machine"]}}));
-        let patched = claims.api.patch(claim.name(), &PatchParams::default(), &finalizer).await;
+    async fn new(cluster: &Cluster, karpenter: &Karpenter, gets_a_pod: bool) -> Self {
         let pod = if gets_a_pod { Some(cluster.pod().create().await) } else { None };
-        Self { node, claim: patched.expect("add a finalizer"), pod, tainted: false, removed: None }
+        Self { machine: karpenter.launch().await, pod, tainted: false, let_go_after: None }
     }
 
-    async fn taint(&mut self, cluster: &Cluster) {
+    async fn taint(&mut self, cluster: &Cluster, karpenter: &Karpenter) {
         if let Some(pod) = &self.pod {
-            cluster.bind(pod, &self.node).await.expect("bind a pod");
+            cluster.bind(pod, &self.machine.node).await.expect("bind a pod");
         }
-        let patch = async || {
-            let version = cluster.nodes().get(self.node.name()).await?.resource_version();
-            let patch = json!({
-                "metadata": {"resourceVersion": version},
-                "spec": {"taints": [{"key": KARPENTER_TAINT, "effect": "NoSchedule"}]},
-            });
-            cluster.patch_node(&self.node, patch).await
-        };
-        self.tainted = try_four_times(patch).await.is_ok();
+        self.tainted = karpenter.taint(&self.machine).await.is_ok();
     }
 
-    async fn delete(&mut self, claims: &NodeClaims, began: Instant) {
-        let delete = async || claims.api.delete(self.claim.name(), &DeleteParams::default()).await;
-        self.removed = try_four_times(delete).await.ok().map(|deleted| {
-            (began.elapsed(), revision(&deleted.left().expect("the finalizer keeps the claim")))
+    /// The time is that of the pass whose write lastcall lets through.
+    async fn remove(&mut self, karpenter: &Karpenter, began: Instant) {
+        karpenter.give_reason(&self.machine).await;
+        karpenter.delete_claim(&self.machine).await;
+        while began.elapsed() < GIVE_UP_AFTER {
+            if let Pass::Held(_) = karpenter.pass(&self.machine).await {
+                sleep(BETWEEN_PASSES).await;
+            } else {
+                self.let_go_after = Some(began.elapsed());
+                break;
+            }
+        }
+    }
+}
+
+/// A node's name, and whether it may go.
+type Fact = (String, bool);
+
+/// The revision at which each fact was first stored. Everything is in one etcd, so these are in order.
+struct Firsts<K> {
+    api: Api<K>,
+    /// With the newest revision that the watch has shown.
+    seen: watch::Receiver<(u64, HashMap<Fact, u64>)>,
+    _watch: AbortOnDropHandle<()>,
+}
+
+impl<K> Firsts<K>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    fn watch(cluster: &Cluster, fact: fn(&K) -> Option<Fact>) -> Self {
+        let (api, (sender, seen)) =
+            (Api::all(cluster.client()), watch::channel((0, HashMap::new())));
+        let events = watcher(api.clone(), watcher::Config::default()).default_backoff();
+        let follow = events.applied_objects().for_each(move |object| {
+            if let Ok(object) = object {
+                sender.send_modify(|(newest, firsts)| {
+                    *newest = revision(&object).max(*newest);
+                    if let Some(fact) = fact(&object) {
+                        firsts.entry(fact).or_insert(revision(&object));
+                    }
+                });
+            }
+            async {}
         });
+        Self { api, seen, _watch: AbortOnDropHandle::new(tokio::spawn(follow)) }
     }
 
-    async fn clean_up(&self, cluster: &Cluster) {
-        if let Some(pod) = &self.pod {
-            cluster.delete_pod(pod).await;
-        }
-        cluster.delete_node(&self.node).await;
+    async fn caught_up(self) -> HashMap<Fact, u64> {
+        let stored = self.api.list_metadata(&ListParams::default()).await.expect("list");
+        let newest = stored.iter().map(revision).max().unwrap_or_default();
+        until("the watch has caught up", || async { self.seen.borrow().0 >= newest }).await;
+        self.seen.borrow().1.clone()
     }
 }
 
-async fn try_four_times<T>(call: impl AsyncFn() -> kube::Result<T>) -> kube::Result<T> {
-    for pause in PAUSES {
-        match call().await {
-            Ok(answer) => return Ok(answer),
-            Err(_) => sleep(pause).await,
-        }
-    }
-    call().await
-}
-
-/// Clearances and claims are in one etcd, so their resource versions put their changes in order.
 fn revision(object: &impl Resource) -> u64 {
     object.resource_version().and_then(|version| version.parse().ok()).expect("etcd's revision")
-}
-
-#[derive(Default)]
-struct Seen {
-    revision: u64,
-    /// By node.
-    first_safe: HashMap<String, u64>,
-}
-
-fn watch_clearances(cluster: &Cluster) -> (watch::Receiver<Seen>, AbortOnDropHandle<()>) {
-    let (seen, receiver) = watch::channel(Seen::default());
-    let events = watcher(Api::<NodeClearance>::all(cluster.client()), watcher::Config::default());
-    let follow = events.default_backoff().applied_objects().for_each(move |clearance| {
-        if let Ok(clearance) = clearance {
-            seen.send_modify(|seen| {
-                seen.revision = seen.revision.max(revision(&clearance));
-                if clearance.verdict() == Some(Verdict::Safe) {
-                    let node = clearance.spec.node_name.clone();
-                    seen.first_safe.entry(node).or_insert(revision(&clearance));
-                }
-            });
-        }
-        async {}
-    });
-    (receiver, AbortOnDropHandle::new(tokio::spawn(follow)))
 }

@@ -3,7 +3,10 @@
 mod binds;
 mod burst;
 mod contenders;
+mod cordons;
 mod direct;
+mod drains;
+mod held_jobs;
 mod karpenter_burst;
 mod losses;
 mod plot;
@@ -12,27 +15,43 @@ mod replacement;
 mod report;
 mod samples;
 mod scan;
+mod sizes;
 mod standalone;
 mod steering;
 mod verdicts;
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use clap::{Parser, ValueEnum};
-use lastcall_tests::{Cluster, repository};
+use clap::{Args, Parser, ValueEnum};
+use lastcall_tests::{Cluster, ClusterBuilder, Usage};
 
-use crate::contenders::Contenders;
-use crate::population::Population;
+use crate::drains::Drains;
 use crate::report::Report;
+use crate::sizes::Plan;
 
 #[derive(Parser)]
-struct Arguments {
-    form: Form,
+enum Form {
+    /// 100 and 1,000 nodes, with 4,000 pods.
+    Quick(Narrowing),
+    /// 100, 1,000 and 5,000 nodes, with 20,000 pods, and the parts that have a cluster of their own.
+    Full(Narrowing),
+    /// Only memory, for ten minutes, at 5,000 nodes.
+    Soak(Narrowing),
+    /// 5,000 nodes with 150,000 pods.
+    Large(Narrowing),
+    /// Only the replacement of a pool of 30 nodes, which the full form also measures.
+    Pool,
+    /// Replaces 12 nodes with `kubectl drain` while Jobs arrive, without lastcall and with it.
+    Drains(Drains),
+}
+
+#[derive(Args)]
+struct Narrowing {
     /// Other cluster sizes than the form's, in rising order.
     #[arg(long, value_delimiter = ',')]
     nodes: Vec<usize>,
-    /// Leaves out the other measurements, as for profiling one.
+    /// Leaves out the other measurements.
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
 }
@@ -45,35 +64,20 @@ enum Part {
     StartUp,
     Reviews,
     Steering,
-    KarpenterBurst,
     Memory,
     Scan,
     /// Only if it is asked for, since it leaves 15,000 pods behind.
     Losses,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Form {
-    /// 100 and 1,000 nodes, with 4,000 pods.
-    Quick,
-    /// 100, 1,000 and 5,000 nodes, with 20,000 pods.
-    Full,
-    /// Only memory, for ten minutes, at 5,000 nodes.
-    Soak,
-    /// 5,000 nodes with 150,000 pods.
-    Large,
-    /// Only the replacement of a pool of 30 nodes, which the full form also measures.
+    /// This and the next ones have a cluster of their own, whatever the form.
     Pool,
+    KarpenterBurst,
+    CordonTime,
+    CordonMemory,
+    HeldJobs,
 }
 
-struct Plan {
-    sizes: &'static [usize],
-    pods: usize,
-    /// Of each contender, in each round.
-    binds: usize,
-    memory_run: Duration,
-}
-
+const WITH_OWN_CLUSTER: [Part; 5] =
+    [Part::Pool, Part::KarpenterBurst, Part::CordonTime, Part::CordonMemory, Part::HeldJobs];
 /// Each measurement is repeated this often, with the contenders taking turns.
 const ROUNDS: usize = 5;
 /// A fifth of the nodes are kept empty for verdicts, and there must be one.
@@ -81,76 +85,72 @@ const SMALLEST: usize = 5;
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Arguments { form, nodes, only } = Arguments::parse();
-    let seconds = Duration::from_secs;
-    let plan = match form {
-        Form::Pool => return replacement::run().await,
-        Form::Quick => Plan { sizes: &[100, 1000], pods: 4000, binds: 50, memory_run: seconds(0) },
-        Form::Full => {
-            Plan { sizes: &[100, 1000, 5000], pods: 20_000, binds: 280, memory_run: seconds(110) }
-        }
-        Form::Soak => Plan { sizes: &[5000], pods: 0, binds: 0, memory_run: seconds(600) },
-        Form::Large => Plan { sizes: &[5000], pods: 150_000, binds: 280, memory_run: seconds(140) },
+    let plan = |sizes: &[usize], pods, binds, memory_seconds| Plan {
+        sizes: sizes.into(),
+        pods,
+        binds,
+        memory_run: Duration::from_secs(memory_seconds),
     };
-    let sizes = if nodes.is_empty() { plan.sizes } else { &nodes };
-    if sizes[0] < SMALLEST || !sizes.is_sorted_by(|a, b| a < b) {
+    let (mut plan, usual, Narrowing { nodes, only }): (_, &[Part], _) = match Form::parse() {
+        Form::Pool => return conclude(print(&on_own_cluster(Part::Pool).await)),
+        Form::Drains(drains) => return conclude(print(&Box::pin(drains.run()).await)),
+        Form::Quick(narrowing) => (plan(&[100, 1000], 4000, 50, 0), &[], narrowing),
+        Form::Full(narrowing) => {
+            (plan(&[100, 1000, 5000], 20_000, 280, 110), &WITH_OWN_CLUSTER, narrowing)
+        }
+        Form::Soak(narrowing) => (plan(&[5000], 0, 0, 600), &[], narrowing),
+        Form::Large(narrowing) => (plan(&[5000], 150_000, 280, 140), &[], narrowing),
+    };
+    if !nodes.is_empty() {
+        plan.sizes = nodes;
+    }
+    if plan.sizes[0] < SMALLEST || !plan.sizes.is_sorted_by(|a, b| a < b) {
         eprintln!("--nodes takes rising sizes of at least {SMALLEST}");
         return ExitCode::from(2);
     }
-    let began = Instant::now();
-    let progress = |step: &str| eprintln!("{:>5.0}s  {step}", began.elapsed().as_secs_f64());
 
-    let with_pool = form == Form::Full && only.is_empty();
-    let pool = if with_pool { replacement::run().await } else { ExitCode::SUCCESS };
-    progress("starting the local cluster");
-    let cluster = Cluster::builder().production_timings().audit_log().cold().start().await;
-    let contenders = Contenders::install(&cluster).await;
-    progress(&format!("creating {} pods", plan.pods));
-    let mut population = Population::with_pods(&cluster, plan.pods).await;
+    let mut misses = 0;
+    let chosen = if only.is_empty() { usual } else { &only };
+    for part in WITH_OWN_CLUSTER.into_iter().filter(|part| chosen.contains(part)) {
+        misses += print(&on_own_cluster(part).await);
+    }
+    if only.is_empty() || only.iter().any(|part| !WITH_OWN_CLUSTER.contains(part)) {
+        misses += print(&Box::pin(plan.run(&only)).await);
+    }
+    conclude(misses)
+}
 
+async fn on_own_cluster(part: Part) -> Report {
+    eprintln!("measuring: {part:?}");
     let mut report = Report::default();
-    for &size in sizes {
-        progress(&format!("growing to {size} nodes"));
-        population.grow_to(size).await;
-        let _heartbeats = population.heartbeats();
-        cluster.wait_until_protecting().await;
-        report.begin_column(size);
-        for &part in Part::value_variants() {
-            let planned = match part {
-                Part::Memory => Some(&size) == sizes.last() && !plan.memory_run.is_zero(),
-                Part::Losses => only.contains(&part),
-                _ => plan.binds > 0,
-            };
-            if !planned || !(only.is_empty() || only.contains(&part)) {
-                continue;
-            }
-            progress(&format!("measuring: {part:?}"));
-            match part {
-                Part::Binds => {
-                    contenders.wait_until_called(&population).await;
-                    binds::measure(&mut population, plan.binds, &mut report).await;
-                }
-                Part::Verdicts => verdicts::measure(&population, &mut report).await,
-                Part::Burst => burst::measure(&mut population, &mut report).await,
-                Part::StartUp => direct::start_up(&population, &mut report).await,
-                Part::Reviews => direct::throughput(&population, &contenders, &mut report).await,
-                Part::Steering => steering::measure(&cluster, plan.binds, &mut report).await,
-                Part::KarpenterBurst => karpenter_burst::measure(&cluster, &mut report).await,
-                Part::Scan => scan::measure(&cluster, &mut report).await,
-                Part::Losses => losses::measure(&cluster, &mut report).await,
-                Part::Memory => direct::memory(&population, plan.memory_run, &mut report).await,
-            }
-        }
+    match part {
+        Part::Pool => Box::pin(replacement::measure(&mut report)).await,
+        Part::KarpenterBurst => Box::pin(karpenter_burst::measure(&mut report)).await,
+        Part::CordonTime => Box::pin(cordons::added_time(&mut report)).await,
+        Part::CordonMemory => Box::pin(cordons::memory(&mut report)).await,
+        Part::HeldJobs => Box::pin(held_jobs::measure(&mut report)).await,
+        _ => unreachable!("{part:?} is measured at each size"),
     }
-    progress("done");
+    report
+}
 
-    println!("\n{} pods, Kubernetes 1.{}\n\n{report}", plan.pods, cluster.minor_version());
-    if sizes.len() > 1 && !report.latencies.is_empty() {
-        let path = repository().join("target/bind-latency.svg");
-        std::fs::create_dir_all(repository().join("target")).expect("create target/");
-        std::fs::write(&path, plot::latency_against_size(&report.latencies))
-            .expect("write the chart");
-        println!("Latency against cluster size is drawn in {}", path.display());
-    }
-    if report.misses() == 0 { pool } else { ExitCode::FAILURE }
+/// Gives the number of targets that were missed.
+fn print(report: &Report) -> usize {
+    println!("\n{report}");
+    report.misses()
+}
+
+fn conclude(misses: usize) -> ExitCode {
+    if misses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn production() -> ClusterBuilder {
+    Cluster::builder().production_timings()
+}
+
+/// In MiB, of the replica that has used most.
+fn peak_memory(cluster: &Cluster) -> f64 {
+    let replicas = cluster.replicas();
+    assert!(replicas.iter().all(|replica| replica.starts() == 1), "a replica has stopped");
+    replicas.iter().map(|replica| Usage::of(replica.pid()).peak_mib).fold(0.0, f64::max)
 }

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::contenders::Contender;
 
-const WRITERS: usize = 16;
+pub const WRITERS: usize = 16;
 /// A kubelet with nothing new to say reports its status this often.
 const HEARTBEAT: Duration = Duration::from_secs(300);
 const POLICY_PODS: usize = 200;
@@ -141,7 +141,7 @@ fn now() -> String {
 }
 
 /// The labels, conditions and images that make up most of a real node.
-fn ten_kilobytes(cordoned: bool) -> Value {
+pub fn ten_kilobytes(cordoned: bool) -> Value {
     let labels: Value =
         (0..18).map(|n| (format!("topology.example.com/label-{n}"), "some-value")).collect();
     let conditions = ["MemoryPressure", "DiskPressure", "PIDPressure", "Ready"].map(|kind| {

@@ -1,7 +1,6 @@
 //! Replacing a pool of 30 nodes: `kubectl lastcall remove --drain` beside a `kubectl drain` loop.
 
 use std::collections::HashSet;
-use std::process::ExitCode;
 use std::time::Instant;
 
 use futures::TryStreamExt;
@@ -38,13 +37,12 @@ struct Figures {
     jobs_killed: f64,
 }
 
-pub async fn run() -> ExitCode {
+pub async fn measure(report: &mut Report) {
     let values = json!({"letFinish": {"enabled": true, "jobs": true}});
     let cluster = Cluster::builder().values(values).controller_manager().kubelets().start().await;
     let by_loop = Box::pin(replace(&cluster.another_tenant().await, LOOP)).await;
     let by_remove = Box::pin(replace(&cluster.another_tenant().await, REMOVE)).await;
 
-    let mut report = Report::default();
     report.begin_column(NODES);
     report.note("replacing the pool, kubectl drain loop (s)", figure(by_loop.seconds));
     report.note("replacing the pool, remove --parallel 5 (s)", figure(by_remove.seconds));
@@ -53,8 +51,6 @@ pub async fn run() -> ExitCode {
     report.judge("evictions a web pod, remove", by_remove.evictions_per_pod, Target::AtMost(1.1));
     report.note("Jobs killed, loop", figure(by_loop.jobs_killed));
     report.judge("Jobs killed, remove", by_remove.jobs_killed, Target::AtMost(0.0));
-    println!("\n{report}");
-    if report.misses() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// The pool has 41 web pods under a budget, a Deployment that tolerates everything, and a Job

@@ -37,6 +37,7 @@ mod release;
 mod settings_page;
 mod stand_in;
 mod table;
+pub mod timeline;
 mod wait;
 
 pub use binding_stream::{BindingStream, BindingTally};
@@ -52,8 +53,8 @@ pub use machine::usage::Usage;
 pub use machine::{binary, chart, repository};
 pub use metrics::Metrics;
 pub use objects::{
-    CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Karpenter, Machine, Named, NodeBuilder, NodeClaims,
-    Pass, PodBuilder, PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
+    CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Karpenter, Machine, Named, NodeBuilder, Pass,
+    PodBuilder, PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
 };
 pub use settings_page::settings_page;
 pub use stand_in::{RUN_SECONDS, Replica};

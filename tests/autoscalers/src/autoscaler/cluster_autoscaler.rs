@@ -1,17 +1,18 @@
 //! Cluster Autoscaler, with one node group.
 
-use std::path::Path;
-
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::Api;
 use kube::api::PostParams;
-use lastcall_tests::{Cluster, TENANT_LABEL, from_json};
+use lastcall_tests::timeline::CPUS_PER_NODE;
+use lastcall_tests::{Cluster, TENANT_LABEL, User, from_json};
 use serde_json::json;
 use tokio::process::Command;
 
-use crate::load::{CPUS_PER_NODE, PEAK_NODES};
+use crate::cell::Size;
 
+pub const FLAGS: [&str; 4] =
+    ["--cloud-provider=kwok", "--leader-elect=false", "--v=1", "--scale-down-unneeded-time=30s"];
 const NAMESPACE: &str = "kube-system";
 const GROUP_LABEL: &str = "kwok-nodegroup";
 const TEMPLATES: &str = "kwok-provider-templates";
@@ -36,7 +37,7 @@ fn node(cluster: &Cluster, name: &str) -> Node {
     }))
 }
 
-pub async fn set_up(cluster: &Cluster) -> Result<()> {
+pub async fn set_up(cluster: &Cluster, size: Size) -> Result<()> {
     let config = json!({
         "apiVersion": "v1alpha1",
         "readNodesFrom": "configmap",
@@ -52,18 +53,14 @@ pub async fn set_up(cluster: &Cluster) -> Result<()> {
         let map = json!({"metadata": {"name": name}, "data": {key: contents.to_string()}});
         maps.create(&PostParams::default(), &from_json(map)).await?;
     }
-    for index in 0..PEAK_NODES {
+    for index in 0..size.nodes() {
         let node = node(cluster, &format!("pool-{index}"));
         cluster.nodes().create(&PostParams::default(), &node).await?;
     }
     Ok(())
 }
 
-pub fn command(cluster: &Cluster, program: &Path) -> Command {
-    let mut command = cluster.command(program);
+pub fn configure(user: &User, command: &mut Command) {
     command.env("KWOK_PROVIDER_MODE", "local").env("POD_NAMESPACE", NAMESPACE);
-    command.arg("--kubeconfig").arg(cluster.kubeconfig());
-    command.args(["--cloud-provider=kwok", "--leader-elect=false", "--v=1"]);
-    command.arg("--scale-down-unneeded-time=30s");
-    command
+    command.arg("--kubeconfig").arg(&user.kubeconfig);
 }

@@ -6,7 +6,6 @@ mod nodes;
 mod pods;
 mod users;
 
-pub use custom::NodeClaims;
 use k8s_openapi::api::core::v1::{Event, Namespace};
 pub use karpenter::{Karpenter, Machine, Pass};
 use kube::api::{ListParams, PostParams};

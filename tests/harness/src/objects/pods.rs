@@ -70,6 +70,12 @@ impl PodBuilder {
         self.annotated("padding", &"x".repeat(bytes))
     }
 
+    pub fn asking_for_cpus(self, cpus: usize) -> Self {
+        let resources = json!({"requests": {"cpu": cpus.to_string()}});
+        let container = json!({"name": "app", "image": "app", "resources": resources});
+        self.with(json!({"spec": {"containers": [container]}}))
+    }
+
     pub fn tolerating_everything(self) -> Self {
         self.with(json!({"spec": {"tolerations": [{"operator": "Exists"}]}}))
     }

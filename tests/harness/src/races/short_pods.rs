@@ -3,15 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
-use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{Terminations, is_finished};
 use crate::objects::TENANT_LABEL;
-use crate::{CLUSTER_AUTOSCALER_TAINT, Cluster, KARPENTER_TAINT, Named, PATIENCE};
+use crate::{CLUSTER_AUTOSCALER_TAINT, Cluster, Named, PATIENCE, refusal};
 
 const NODES: usize = 16;
 const BATCH: usize = 10;
@@ -34,8 +34,8 @@ pub enum Autoscaler {
     /// 1.23: look, then update up to ten nodes in turn with the taint, terminating each at once.
     /// A refused taint ends the batch.
     ClusterAutoscaler,
-    /// Look, check again, patch the taint onto the nodes, and terminate each once its `NodeClaim`
-    /// is deleted. A refused taint drops that node alone.
+    /// Look, check again, patch the taint onto the nodes, and drain and terminate each. A refused
+    /// taint drops that node alone. Its drain misses only pods that tolerate the taint, so these do.
     Karpenter,
 }
 
@@ -58,7 +58,7 @@ impl Autoscaler {
     pub async fn run_under_short_pods(self, cluster: &Cluster) -> Run {
         let mut scaler = Scaler::new(self, cluster).await;
         let (cluster, done) = (scaler.cluster.clone(), CancellationToken::new());
-        tokio::join!(stream_short_pods(&cluster, &done), async {
+        tokio::join!(stream_short_pods(&cluster, self == Self::Karpenter, &done), async {
             let started = Instant::now();
             while started.elapsed() < PATIENCE {
                 scaler.round().await;
@@ -105,31 +105,15 @@ impl Scaler {
                 sleep(LOOK_TO_TAINT).await;
                 for node in &batch {
                     let tainted = self.cluster.try_taint(node, CLUSTER_AUTOSCALER_TAINT).await;
-                    if !self.succeeded(tainted) {
+                    if tainted.is_err() {
+                        self.refusals.push(refusal(tainted));
                         break;
                     }
-                    self.terminate(node).await;
+                    self.terminations.terminate(&self.cluster, node).await;
                 }
             }
             Autoscaler::Karpenter => {
-                sleep(VALIDATION).await;
-                let still_empty = self.empty_nodes().await;
-                batch.retain(|node| still_empty.iter().any(|empty| empty.name() == node.name()));
-                sleep(LOOK_TO_TAINT).await;
-                let mut tainted = Vec::new();
-                for node in batch {
-                    let patch = json!({
-                        "metadata": {"resourceVersion": node.metadata.resource_version},
-                        "spec": {"taints": [{"key": KARPENTER_TAINT, "effect": "NoSchedule"}]},
-                    });
-                    let patched = self.cluster.patch_node(&node, patch).await;
-                    tainted.extend(self.succeeded(patched).then_some(node));
-                }
-                let claims = self.cluster.node_claims().await;
-                for node in &tainted {
-                    claims.delete_patiently(&claims.add(node).await).await;
-                    self.terminate(node).await;
-                }
+                self.remove_as_karpenter(batch).await;
             }
         }
         for _ in own_nodes(&self.cluster).await.len()..NODES {
@@ -137,15 +121,28 @@ impl Scaler {
         }
     }
 
-    fn succeeded(&mut self, tainted: kube::Result<Node>) -> bool {
-        let refused = tainted.is_err().then(|| crate::refusal(tainted));
-        let succeeded = refused.is_none();
-        self.refusals.extend(refused);
-        succeeded
-    }
-
-    async fn terminate(&mut self, node: &Node) {
-        self.terminations.terminate(&self.cluster, node).await;
+    async fn remove_as_karpenter(&mut self, mut batch: Vec<Node>) {
+        let karpenter = self.cluster.karpenter().await;
+        sleep(VALIDATION).await;
+        let still_empty = self.empty_nodes().await;
+        batch.retain(|node| still_empty.iter().any(|empty| empty.name() == node.name()));
+        sleep(LOOK_TO_TAINT).await;
+        let taints = batch.iter().map(|node| self.cluster.taint_as_karpenter(node));
+        let mut tainted = Vec::new();
+        for (node, answer) in batch.iter().zip(join_all(taints).await) {
+            match answer {
+                Ok(()) => tainted.push(node.clone()),
+                Err(why) => self.refusals.push(why),
+            }
+        }
+        let terminations = tainted.iter().map(async |node| {
+            let machine = karpenter.adopt(node).await;
+            karpenter.give_reason(&machine).await;
+            karpenter.delete_claim(&machine).await;
+            karpenter.terminate(&machine).await
+        });
+        self.terminations.lost.extend(join_all(terminations).await.into_iter().flatten());
+        self.terminations.nodes.extend(tainted);
     }
 
     async fn empty_nodes(&self) -> Vec<Node> {
@@ -168,8 +165,7 @@ impl Scaler {
 }
 
 /// Creates pods, and finishes each a second after it is bound, unless its node has gone.
-async fn stream_short_pods(cluster: &Cluster, done: &CancellationToken) {
-    let container = json!({"name": "job", "image": "job", "resources": {"requests": {"cpu": "2"}}});
+async fn stream_short_pods(cluster: &Cluster, tolerating: bool, done: &CancellationToken) {
     let unfinished = ListParams::default().fields("status.phase!=Succeeded");
     let mut bound_at = HashMap::new();
     while !done.is_cancelled() {
@@ -185,7 +181,8 @@ async fn stream_short_pods(cluster: &Cluster, done: &CancellationToken) {
             }
         }
         if pods.len() < MOST_PODS {
-            cluster.pod().with(json!({"spec": {"containers": [container]}})).schedule().await;
+            let pod = cluster.pod().asking_for_cpus(2);
+            if tolerating { pod.tolerating_everything() } else { pod }.schedule().await;
         }
         sleep(POD_INTERVAL).await;
     }

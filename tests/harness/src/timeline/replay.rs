@@ -1,0 +1,358 @@
+//! Turns the changes to nodes and pods into figures. No I/O.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{CPUS_PER_NODE, Figures, count};
+
+const STRANDED_AFTER: f64 = 30.0;
+
+pub enum Change {
+    Node { name: String, state: NodeState },
+    Terminated { node: String, announced: bool },
+    Pod { name: String, state: PodState },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum NodeState {
+    Starting,
+    Open,
+    /// As by a drain, which follows at once.
+    Cordoned,
+    /// By a remover that may not drain it yet.
+    Tainted,
+    /// Tainted, and its drain has begun or is about to.
+    Draining,
+}
+
+#[derive(Clone)]
+pub struct PodState {
+    pub kind: Kind,
+    /// Its controller.
+    pub app: String,
+    pub node: Option<String>,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Job,
+    Service,
+    Daemon,
+    Helper,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Pending,
+    Running,
+    Evicted,
+    Stopped,
+    Succeeded,
+}
+
+#[derive(Default)]
+pub struct Log {
+    /// Each with the second at which it was seen, and its revision.
+    changes: Vec<(f64, u64, Change)>,
+    /// Seconds, by Job.
+    pub excused: HashMap<String, f64>,
+}
+
+impl Log {
+    pub fn add(&mut self, second: f64, revision: u64, change: Change) {
+        self.changes.push((second, revision, change));
+    }
+
+    /// The watches deliver in any order, so this goes by revisions. A termination has the revision
+    /// of the last write before it.
+    pub fn replay(&mut self, end: f64) -> Figures {
+        let is_termination = |change: &Change| matches!(change, Change::Terminated { .. });
+        self.changes.sort_by_key(|(_, revision, change)| (*revision, is_termination(change)));
+        let mut replay = Replay { excused: self.excused.clone(), ..Replay::default() };
+        for (second, revision, change) in &self.changes {
+            replay.advance_to(*second);
+            match change {
+                Change::Node { name, state } => replay.change_node(name, *state, *revision == 0),
+                Change::Terminated { node, announced } => replay.terminate(node, *announced),
+                Change::Pod { name, state } => replay.change_pod(name, state),
+            }
+            replay.take_stock();
+        }
+        replay.advance_to(end);
+        replay.finish()
+    }
+}
+
+/// Seconds since the start, and those of them in which an open node had room.
+#[derive(Clone, Copy, Default)]
+struct Clock {
+    all: f64,
+    with_room: f64,
+}
+
+struct Machine {
+    state: NodeState,
+    is_old: bool,
+    draining_since: Option<f64>,
+    /// When workload last ended on it, if it was closed by then.
+    last_end: Option<f64>,
+    /// For how long it has been tainted and without workload.
+    idle: f64,
+}
+
+/// The machines that run, and the pods that have not ended.
+#[derive(Default)]
+struct Replay {
+    clock: Clock,
+    machines: HashMap<String, Machine>,
+    terminated: HashSet<String>,
+    stranded: HashSet<String>,
+    /// Each with the time of its creation.
+    pods: HashMap<String, (Clock, PodState)>,
+    ended: HashSet<String>,
+    /// The most pods that each service has had running.
+    full_strength: HashMap<String, u32>,
+    excused: HashMap<String, f64>,
+    figures: Figures,
+}
+
+impl NodeState {
+    fn is_closed(self) -> bool {
+        !matches!(self, Self::Starting | Self::Open)
+    }
+}
+
+impl Kind {
+    fn is_workload(self) -> bool {
+        matches!(self, Self::Job | Self::Service)
+    }
+}
+
+impl Replay {
+    fn advance_to(&mut self, second: f64) {
+        let passed = (second - self.clock.all).max(0.0);
+        let mut workload = HashMap::<_, usize>::new();
+        for (_, pod) in self.pods.values().filter(|(_, pod)| pod.kind.is_workload()) {
+            *workload.entry(pod.node.as_ref()).or_default() += 1;
+        }
+        let mut has_room = false;
+        for (name, machine) in &mut self.machines {
+            let pods = workload.get(&Some(name)).copied().unwrap_or(0);
+            has_room |= machine.state == NodeState::Open && pods < CPUS_PER_NODE;
+            let is_tainted = matches!(machine.state, NodeState::Tainted | NodeState::Draining);
+            machine.idle = if is_tainted && pods == 0 { machine.idle + passed } else { 0.0 };
+            self.stranded.extend((machine.idle > STRANDED_AFTER).then(|| name.clone()));
+        }
+        self.figures.node_minutes += f64::from(count(&self.machines)) * passed / 60.0;
+        self.clock.all += passed;
+        self.clock.with_room += if has_room { passed } else { 0.0 };
+    }
+
+    fn change_node(&mut self, name: &str, state: NodeState, is_old: bool) {
+        if self.terminated.contains(name) {
+            return;
+        }
+        let new = Machine { state, is_old, draining_since: None, last_end: None, idle: 0.0 };
+        let machine = self.machines.entry(name.into()).or_insert(new);
+        let drains = matches!(state, NodeState::Cordoned | NodeState::Draining);
+        machine.draining_since = drains.then(|| machine.draining_since.unwrap_or(self.clock.all));
+        machine.last_end = machine.last_end.filter(|_| state.is_closed());
+        machine.state = state;
+    }
+
+    fn terminate(&mut self, node: &str, announced: bool) {
+        self.terminated.insert(node.into());
+        if let Some(machine) = self.machines.remove(node) {
+            let lingered = machine.last_end.map_or(0.0, |end| self.clock.all - end);
+            self.figures.longest_linger = self.figures.longest_linger.max(lingered);
+            self.figures.nodes_removed += 1;
+            self.figures.nodes_removed_unannounced += u32::from(!announced);
+        }
+    }
+
+    fn change_pod(&mut self, name: &str, pod: &PodState) {
+        if self.ended.contains(name) {
+            return;
+        }
+        let before = self.pods.remove(name);
+        self.figures.jobs += u32::from(before.is_none() && pod.kind == Kind::Job);
+        let created = before.as_ref().map_or(self.clock, |(created, _)| *created);
+        if before.is_none_or(|(_, before)| before.node.is_none()) {
+            self.note_wait(created, pod);
+        }
+        if matches!(pod.stage, Stage::Pending | Stage::Running) {
+            self.pods.insert(name.into(), (created, pod.clone()));
+            return;
+        }
+
+        self.ended.insert(name.into());
+        let (figures, now) = (&mut self.figures, self.clock.all);
+        figures.pods_evicted += u32::from(pod.stage == Stage::Evicted && pod.kind != Kind::Daemon);
+        figures.jobs_evicted += u32::from(pod.stage != Stage::Succeeded && pod.kind == Kind::Job);
+        let machine = pod.node.as_ref().and_then(|node| self.machines.get_mut(node));
+        if let Some(machine) = machine.filter(|on| on.state.is_closed() && pod.kind.is_workload()) {
+            machine.last_end = Some(now);
+            let drained_for = machine.draining_since.map_or(0.0, |since| now - since);
+            figures.finished_after.extend((pod.stage == Stage::Succeeded).then_some(drained_for));
+        }
+    }
+
+    fn note_wait(&mut self, created: Clock, pod: &PodState) {
+        if pod.kind.is_workload() {
+            let excused = self.excused.get(&pod.app).copied().unwrap_or(0.0);
+            let Figures { longest_wait, longest_wait_beside_room: beside_room, .. } =
+                &mut self.figures;
+            *longest_wait = longest_wait.max(self.clock.all - created.all);
+            *beside_room = beside_room.max(self.clock.with_room - created.with_room - excused);
+        }
+    }
+
+    /// After each change.
+    fn take_stock(&mut self) {
+        let has_died = |pod: &PodState| pod.node.iter().any(|on| self.terminated.contains(on));
+        for (name, (_, pod)) in self.pods.extract_if(|_, (_, pod)| has_died(pod)) {
+            self.figures.jobs_lost += u32::from(pod.kind == Kind::Job);
+            self.figures.helpers_lost += u32::from(pod.kind == Kind::Helper);
+            self.figures.lost.extend(pod.kind.is_workload().then(|| name.clone()));
+            self.ended.insert(name);
+        }
+
+        let serving = || {
+            let pods = self.pods.values().map(|(_, pod)| pod);
+            pods.filter(|pod| pod.kind == Kind::Service && pod.stage == Stage::Running)
+        };
+        for pod in serving() {
+            self.full_strength.entry(pod.app.clone()).or_default();
+        }
+        for (app, full) in &mut self.full_strength {
+            let running = count(serving().filter(|pod| pod.app == *app));
+            *full = running.max(*full);
+            self.figures.most_down = self.figures.most_down.max(*full - running);
+        }
+
+        let (now, nodes) = (self.clock.all, count(&self.machines));
+        if self.figures.nodes.last().is_none_or(|(_, last)| *last != nodes) {
+            self.figures.nodes.pop_if(|(at, _)| *at >= now);
+            self.figures.nodes.push((now, nodes));
+        }
+    }
+
+    fn finish(mut self) -> Figures {
+        for (created, pod) in std::mem::take(&mut self.pods).into_values() {
+            if pod.node.is_none() {
+                self.note_wait(created, &pod);
+            }
+        }
+        self.figures.lost.sort();
+        Figures {
+            nodes_stranded: count(&self.stranded),
+            old_nodes_left: count(self.machines.values().filter(|machine| machine.is_old)),
+            ..self.figures
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Kind::{Daemon, Helper, Job, Service};
+    use super::NodeState::{Draining, Open, Tainted};
+    use super::Stage::{Evicted, Pending, Running, Stopped, Succeeded};
+    use super::*;
+
+    fn node(name: &str, state: NodeState) -> Change {
+        Change::Node { name: name.into(), state }
+    }
+
+    fn terminated(node: &str) -> Change {
+        Change::Terminated { node: node.into(), announced: true }
+    }
+
+    /// `on` is empty for a pod that has no node.
+    fn pod(name: &str, kind: Kind, on: &str, stage: Stage) -> Change {
+        let node = (!on.is_empty()).then(|| on.into());
+        Change::Pod { name: name.into(), state: PodState { kind, app: "app".into(), node, stage } }
+    }
+
+    fn log(changes: impl IntoIterator<Item = (f64, u64, Change)>) -> Log {
+        Log { changes: changes.into_iter().collect(), ..Log::default() }
+    }
+
+    #[test]
+    fn a_pods_fate_goes_by_revisions_and_by_the_first_sign_of_termination() {
+        let mut log = log([(0.0, 0, node("a", Draining)), (0.0, 0, node("b", Open))]);
+        for name in ["finished", "evicted", "outlived", "running"] {
+            log.add(1.0, 1, pod(name, Job, "a", Running));
+        }
+        log.add(1.0, 2, pod("elsewhere", Job, "b", Running));
+        log.add(1.0, 3, pod("agent", Daemon, "a", Running));
+        log.add(1.0, 4, pod("mount", Helper, "a", Running));
+        log.add(59.0, 11, pod("outlived", Job, "a", Succeeded));
+        log.add(60.0, 10, terminated("a"));
+        log.add(60.0, 10, pod("finished", Job, "a", Succeeded));
+        log.add(60.0, 9, pod("evicted", Job, "a", Evicted));
+        log.add(62.0, 12, pod("late", Job, "a", Pending));
+        log.add(90.0, 13, pod("finished", Job, "a", Stopped));
+        log.add(90.0, 14, terminated("a"));
+
+        let figures = log.replay(120.0);
+
+        assert_eq!(figures.lost, ["late", "outlived", "running"]);
+        assert_eq!((figures.jobs, figures.jobs_lost, figures.jobs_evicted), (6, 3, 1));
+        let counts = figures.counts(5.0);
+        assert_eq!((counts.lost, counts.evicted, counts.finished), (3..=4, 1..=1, 1..=1));
+        assert_eq!(figures.counts(61.0).finished, 0..=1);
+        assert_eq!(format!("{:.3}", figures.node_minutes), "3.000");
+        assert_eq!((figures.nodes_removed, figures.old_nodes_left), (1, 1));
+        assert_eq!(figures.nodes.last(), Some(&(60.0, 1)));
+    }
+
+    #[test]
+    fn a_wait_is_beside_room_only_while_an_open_node_has_some_and_nothing_excuses_it() {
+        let mut log = log([(0.0, 0, node("full", Open)), (0.0, 0, node("closed", Tainted))]);
+        for index in 0..CPUS_PER_NODE {
+            log.add(0.0, 1, pod(&index.to_string(), Job, "full", Running));
+        }
+        log.add(10.0, 2, pod("never placed", Job, "", Pending));
+        log.add(30.0, 3, pod("0", Job, "full", Succeeded));
+        log.excused.insert("app".into(), 1.0);
+
+        let figures = log.replay(34.0);
+
+        assert_eq!((figures.longest_wait, figures.longest_wait_beside_room), (24.0, 3.0));
+    }
+
+    #[test]
+    fn a_tainted_node_is_stranded_by_half_a_minute_with_no_workload() {
+        for (termination, stranded) in [(130.0, 0), (131.0, 1)] {
+            let figures = log([
+                (0.0, 0, node("a", Tainted)),
+                (0.0, 0, pod("job", Job, "a", Running)),
+                (0.0, 0, pod("mount", Helper, "a", Running)),
+                (100.0, 1, pod("job", Job, "a", Succeeded)),
+                (termination, 2, terminated("a")),
+            ])
+            .replay(200.0);
+
+            let lingered = termination - 100.0;
+            assert_eq!((figures.nodes_stranded, figures.longest_linger), (stranded, lingered));
+        }
+    }
+
+    #[test]
+    fn a_service_is_down_by_its_evicted_and_its_lost_pods_until_others_run() {
+        let figures = log([
+            (0.0, 0, node("a", Draining)),
+            (0.0, 0, pod("1", Service, "a", Running)),
+            (0.0, 0, pod("2", Service, "a", Running)),
+            (0.0, 0, pod("3", Service, "a", Running)),
+            (1.0, 1, pod("1", Service, "a", Evicted)),
+            (2.0, 2, pod("4", Service, "b", Running)),
+            (3.0, 3, pod("2", Service, "a", Evicted)),
+            (3.0, 4, pod("5", Service, "b", Pending)),
+            (4.0, 5, terminated("a")),
+        ])
+        .replay(5.0);
+
+        assert_eq!(figures.most_down, 2);
+    }
+}
