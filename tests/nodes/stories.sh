@@ -79,35 +79,21 @@ says lastcall.internal/closed kubectl get pod tolerant -o yaml || fail "the pod 
 quietly kubectl delete pod tolerant
 quietly kubectl taint node "$spare" "$autoscaler-"
 
-story "the deletion gate waits for a job that Karpenter's drain would leave behind"
-quietly kubectl create -f - << END
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: nodeclaims.karpenter.sh}
-spec:
-  group: karpenter.sh
-  scope: Cluster
-  names: {kind: NodeClaim, plural: nodeclaims}
-  versions:
-    - name: v1
-      served: true
-      storage: true
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
-END
-cat > claim.yaml << END
-apiVersion: karpenter.sh/v1
-kind: NodeClaim
-metadata: {name: claim}
-status: {nodeName: $spare}
-END
-wait_until "there is a NodeClaim" kubectl create -f claim.yaml
-wait_until "the node takes pods again" run_pod left-behind 25 "$on_spare, $tolerates_all"
-reaches left-behind Running
-wait_until "Karpenter's taint is allowed" kubectl taint node "$spare" karpenter.sh/disrupted:NoSchedule
-wait_until "the deletion is held" says "runs a job" kubectl delete nodeclaim claim
-wait_until "the deletion passes" kubectl delete nodeclaim claim
-says Completed kubectl get pod left-behind || fail "the deletion passed before the job had finished"
-quietly kubectl taint node "$spare" karpenter.sh/disrupted-
+story "a drained node stays empty, and still takes a pod that asks for it"
+wait_until "the node takes pods again" run_pod web 600 "$on_spare"
+reaches web Running
+quietly kubectl drain "$spare" --force --timeout=120s
+wait_until "the cordon has closed the node" says lastcall.internal/closed kubectl get node "$spare" --show-labels
+quietly run_pod tolerant 600 "$tolerates_all"
+reaches tolerant Running
+[ "$(node_of tolerant)" != "$spare" ] || fail "the tolerating pod is on the drained node"
+quietly run_pod chosen-before 600 '"schedulerName": "none"'
+refused "is cordoned" kubectl create -f - <<< "{\"apiVersion\": \"v1\", \"kind\": \"Binding\",
+    \"metadata\": {\"name\": \"chosen-before\"}, \"target\": {\"name\": \"$spare\"}}"
+quietly run_pod debug 600 "$on_spare"
+reaches debug Running
+quietly kubectl delete pod tolerant chosen-before debug
+quietly kubectl uncordon "$spare"
 
 story "a job finishes on a draining node"
 wait_until "the node takes pods again" run_pod job 15 "$on_spare" --annotations=lastcall.internal/let-finish=true
@@ -146,8 +132,48 @@ quietly kubectl lastcall doctor --wait=2m
 
 story "doctor warns when the replicas share a node"
 staying=$(replica_nodes | sed -n 1p)
-quietly kubectl drain "$(replica_nodes | sed -n 2p)" --force --timeout=120s
+spare=$(replica_nodes | sed -n 2p)
+quietly kubectl drain "$spare" --force --timeout=120s
 wait_until "doctor warns" says "every replica is on node $staying" kubectl lastcall doctor
+
+# This comes last, because the deletion of a Node cannot be undone.
+story "the deletion gate waits for a job that Karpenter's drain would leave behind"
+quietly kubectl create -f - << END
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: nodeclaims.karpenter.sh}
+spec:
+  group: karpenter.sh
+  scope: Cluster
+  names: {kind: NodeClaim, plural: nodeclaims}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+END
+cat > claim.yaml << END
+apiVersion: karpenter.sh/v1
+kind: NodeClaim
+metadata: {name: claim, finalizers: [karpenter.sh/termination]}
+END
+set_claim() { kubectl patch nodeclaim claim --subresource=status --type=merge -p "{\"status\": {$1}}"; }
+last_write() {
+    set_claim "\"conditions\": [{\"type\": \"Drained\", \"status\": \"Unknown\",
+        \"lastTransitionTime\": \"$(date -u +%FT%TZ)\"}]"
+}
+wait_until "there is a NodeClaim" kubectl create -f claim.yaml
+quietly set_claim "\"nodeName\": \"$spare\""
+quietly kubectl uncordon "$spare"
+quietly run_pod left-behind 25 "\"nodeName\": \"$spare\", $tolerates_all" --annotations=karpenter.sh/do-not-disrupt=true
+reaches left-behind Running
+quietly kubectl patch node "$spare" --type=merge -p '{"metadata": {"finalizers": ["karpenter.sh/termination"]}}'
+quietly kubectl delete --wait=false nodeclaim/claim "node/$spare"
+quietly kubectl taint node "$spare" karpenter.sh/disrupted:NoSchedule
+wait_until "the termination is held" says "runs a job" last_write
+wait_until "the termination may go on" last_write
+says Completed kubectl get pod left-behind || fail "it went on before the job had finished"
 
 story "uninstall leaves no pod, and nothing that blocks one"
 quietly helm uninstall lastcall --namespace lastcall

@@ -92,8 +92,12 @@ async fn play_all(cluster: &Cluster, guarded: bool) -> Vec<(&'static str, usize)
     println!("  => pods lost: {}", run.lost.len());
     losses.push((UNAWARE_SCRIPT, run.lost.len()));
 
+    println!("\nA plain kubectl drain");
+    losses.push(("kubectl drain", drains::a_plain_drain(cluster).await));
     println!("\nA job on a draining node");
     losses.push(("job on a draining node", drains::a_job_on_a_draining_node(cluster).await));
+    println!("\nA job on a node that Karpenter lets expire");
+    losses.push(("job on an expired node", drains::a_node_that_expires(cluster).await));
     println!("\nA pod that tolerates every taint");
     losses.push(("tolerating pod", drains::a_pod_that_tolerates_everything(cluster).await));
     losses
