@@ -10,6 +10,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
 pub const NODES: &str = "/api/v1/nodes";
+pub const CLAIMS: &str = "/apis/karpenter.sh/v1/nodeclaims";
 pub const CLEARANCES: &str = "/apis/lastcall.internal/v1alpha1/nodeclearances";
 
 /// Longer than the API server's own timeout, so that a caller never cuts a held request short.
@@ -33,10 +34,23 @@ pub async fn send(client: &Client, request: http::request::Builder, body: &Value
     Ok(timeout(DEADLINE, client.request(request)).await??)
 }
 
+/// Makes sure that the object exists. An earlier try may have been stored with no answer.
+pub async fn create(client: &Client, collection: &str, object: &Value) -> Result<()> {
+    patiently(|| async { unless(409, call(client, Method::POST, collection, object).await) }).await
+}
+
+pub async fn patch_unless_gone(client: &Client, path: &str, change: &Value) -> Result<()> {
+    unless(404, call(client, Method::PATCH, path, change).await)
+}
+
 /// Makes sure that the object is gone.
 pub async fn delete(client: &Client, path: &str, options: &Value) -> Result<()> {
-    match call(client, Method::DELETE, path, options).await {
-        Err(error) if !has_code(&error, 404) => Err(error),
+    unless(404, call(client, Method::DELETE, path, options).await)
+}
+
+fn unless(harmless: u16, answer: Result<Value>) -> Result<()> {
+    match answer {
+        Err(error) if !has_code(&error, harmless) => Err(error),
         _ => Ok(()),
     }
 }

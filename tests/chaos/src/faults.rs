@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::api::{NODES, delete, get, patiently};
 use crate::pressure;
-use crate::removers::open_node;
+use crate::removers::{REUSED, open_node};
 use crate::world::{API_SERVERS, World, millis};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -186,7 +186,8 @@ async fn reuse_name(world: &World) -> Result<String> {
     let client = world.cluster.client();
     let list = get(&client, NODES).await?;
     let is_closed = |node: &&serde_json::Value| {
-        node["spec"]["unschedulable"] == true || node["spec"]["taints"].is_array()
+        node["metadata"]["name"].as_str().is_some_and(|name| name.starts_with(REUSED))
+            && (node["spec"]["unschedulable"] == true || node["spec"]["taints"].is_array())
     };
     let node = list["items"].as_array().into_iter().flatten().find(is_closed);
     let metadata = &node.context("no node is being removed")?["metadata"];

@@ -1,4 +1,4 @@
-//! Records every write to a pod, a node or a clearance, from the cluster's first revision on.
+//! Records every write to a pod, a node, a claim or a clearance, from the cluster's first revision on.
 //!
 //! It reads from an API server without a watch cache, on an etcd that is never compacted. A watch
 //! that breaks so resumes exactly where it stopped, or fails with 410.
@@ -17,10 +17,10 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use crate::api::{CLEARANCES, NODES, get, patiently};
-use crate::checker::{Change, Event, Object, Verdict};
+use crate::api::{CLAIMS, CLEARANCES, NODES, get, patiently};
+use crate::checker::{Asker, Change, Event, Object, Verdict};
 
-const RESOURCES: [&str; 3] = ["/api/v1/pods", NODES, CLEARANCES];
+const RESOURCES: [&str; 4] = ["/api/v1/pods", NODES, CLAIMS, CLEARANCES];
 const RETRY: Duration = Duration::from_millis(200);
 
 pub struct History {
@@ -28,6 +28,7 @@ pub struct History {
     recorded: watch::Sender<Recorded>,
 }
 
+/// Its counts leave out the verdicts that only make a write wait, which come too easily.
 #[derive(Default)]
 pub struct Recorded {
     events: Vec<Event>,
@@ -45,6 +46,7 @@ impl Recorded {
     fn push(&mut self, event: Event) {
         if let Object::Clearance(clearance) = &event.object
             && let Some(verdict) = clearance.verdict
+            && matches!(clearance.asker(), Asker::Caller | Asker::TaintGate)
             && self.decided.insert(event.uid.clone())
         {
             self.safe.extend((verdict == Verdict::Safe).then(Instant::now));

@@ -21,8 +21,9 @@ use tokio::time::timeout;
 use tonic::transport::ClientTlsConfig;
 
 use crate::api::{CLEARANCES, NODES, call, get};
+use crate::checker::Asker;
 use crate::pods::collection;
-use crate::removers::change_spec;
+use crate::removers::change;
 use crate::world::World;
 
 const TIMEOUT_SECONDS: i32 = 4;
@@ -39,12 +40,13 @@ pub enum Hook {
     Callback,
     AutoscalerTaint,
     KarpenterTaint,
+    Cordon,
     /// The control run's stand-in for lastcall: it lists the node's pods, and says `Safe` to none.
     PlainList,
 }
 
 impl Hook {
-    pub const OF_LASTCALL: [Self; 8] = [
+    pub const OF_LASTCALL: [Self; 9] = [
         Self::RustClient,
         Self::AutoscalerTaint,
         Self::Clear,
@@ -52,6 +54,7 @@ impl Hook {
         Self::Callback,
         Self::KarpenterTaint,
         Self::GoClient,
+        Self::Cordon,
         Self::Remove,
     ];
 
@@ -65,7 +68,16 @@ impl Hook {
             Self::Callback => "HTTP callback",
             Self::AutoscalerTaint => "taint gate, Cluster Autoscaler",
             Self::KarpenterTaint => "taint gate, Karpenter",
+            Self::Cordon => "cordon gate",
             Self::PlainList => "plain list",
+        }
+    }
+
+    pub fn asker(self) -> Asker {
+        match self {
+            Self::AutoscalerTaint | Self::KarpenterTaint => Asker::TaintGate,
+            Self::Cordon => Asker::CordonGate,
+            _ => Asker::Caller,
         }
     }
 
@@ -131,10 +143,12 @@ pub struct Ask<'a> {
 
 impl Ask<'_> {
     pub async fn through(&self, hook: Hook) -> Result<Answer> {
-        if hook.taint().is_none() && hook != Hook::Remove {
-            change_spec(self.client, self.node, json!({"unschedulable": true})).await?;
+        let cordon =
+            |ungated| change(self.client, self.node, json!({"unschedulable": true}), ungated);
+        // The cordon gate would wait out the placements in flight that a clearance has to find.
+        if hook.asker() == Asker::Caller && hook != Hook::Remove {
+            cordon(true).await?;
         }
-        let taints = json!([{"key": hook.taint(), "effect": "NoSchedule"}]);
         let stored = |_| Answer::Yes { clearance: None };
         match hook {
             Hook::RustClient => {
@@ -151,12 +165,14 @@ impl Ask<'_> {
             // Cluster Autoscaler updates the node, and Karpenter patches it.
             Hook::AutoscalerTaint => {
                 let (mut node, path) = (self.node.clone(), format!("{NODES}/{}", self.name));
-                node["spec"]["taints"] = taints;
+                node["spec"]["taints"] = json!([{"key": hook.taint(), "effect": "NoSchedule"}]);
                 call(self.client, Method::PUT, &path, &node).await.map(stored)
             }
             Hook::KarpenterTaint => {
-                change_spec(self.client, self.node, json!({"taints": taints})).await.map(stored)
+                let node = serde_json::from_value(self.node.clone())?;
+                Ok(Answer::of(self.world.cluster.taint_as_karpenter(&node).await.is_ok(), None))
             }
+            Hook::Cordon => cordon(false).await.map(stored),
             Hook::PlainList => self.plain_list().await,
         }
     }

@@ -1,8 +1,9 @@
-//! The chaos run: clears nodes through every hook while pods aim at them and faults strike, and
-//! then checks the API server's own history. docs/failures.md describes it.
+//! The chaos run: clears and drains nodes in every way while pods aim at them and faults strike,
+//! and then checks the API server's own history. docs/failures.md describes it.
 
 mod api;
 mod checker;
+mod drains;
 mod faults;
 mod history;
 mod hooks;

@@ -14,11 +14,13 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{CLEARANCES, NODES, call, delete, get, has_code, revision};
-use crate::checker::Permission;
+use crate::checker::{Asker, Permission};
 use crate::hooks::{Answer, Ask, Hook};
 use crate::pods::Visit;
 use crate::world::{World, millis};
 
+/// The prefix of the nodes that are removed again and again. They run no job.
+pub const REUSED: &str = "node";
 /// From the start of a round to the cordon or taint. Pods set off on both sides of that moment.
 const LEAD_MILLIS: u64 = 150;
 const SHORT_TTL: i32 = 3;
@@ -62,7 +64,7 @@ impl Remover {
         let ending = match self.dice.random_range(0..20) {
             // Nothing else would end its `Safe`.
             _ if hook == Hook::PlainList => Ending::Release,
-            _ if self.index == 0 && hook.taint().is_none() => Ending::Keep,
+            _ if self.index == 0 && hook.asker() == Asker::Caller => Ending::Keep,
             0 => Ending::Expire,
             1..6 => Ending::DeleteNode,
             6..12 => Ending::Release,
@@ -84,12 +86,9 @@ impl Remover {
         // The gRPC proxy also lets an instance go that has no node, as while a name is reused.
         let (path, uid) = (format!("{NODES}/{}", self.node), &node["metadata"]["uid"]);
         if get(client, &path).await?["metadata"]["uid"] == *uid {
-            let (hook, node, after) = (hook.name(), self.node.clone(), revision(&node)?);
-            world.permissions.lock().expect("no holder panics").push(Permission {
-                hook,
-                node,
-                after,
-            });
+            let (node, after) = (self.node.clone(), revision(&node)?);
+            let permission = Permission { hook: hook.name(), asker: hook.asker(), node, after };
+            world.permissions.lock().expect("no holder panics").push(permission);
         }
 
         let (pods, stay) = match ending {
@@ -126,7 +125,8 @@ pub async fn open_node(client: &Client, name: &str) -> Result<Value> {
             Ok(node)
         }
         Ok(node) => {
-            change_spec(client, &node, json!({"unschedulable": null, "taints": null})).await
+            let spec = json!({"unschedulable": null, "taints": null});
+            change(client, &node, spec, false).await
         }
         Err(error) if has_code(&error, 404) => {
             let room = json!({"cpu": "8", "memory": "32Gi", "pods": "110"});
@@ -142,10 +142,13 @@ pub async fn open_node(client: &Client, name: &str) -> Result<Value> {
 }
 
 /// Only this version of the node is patched, so a write that is stored late undoes no later one.
-pub async fn change_spec(client: &Client, node: &Value, spec: Value) -> Result<Value> {
+pub async fn change(client: &Client, node: &Value, spec: Value, ungated: bool) -> Result<Value> {
     let metadata = &node["metadata"];
-    let change =
-        json!({"metadata": {"resourceVersion": metadata["resourceVersion"]}, "spec": spec});
+    let annotations = json!({"lastcall.internal/ungated": ungated.then_some("true")});
+    let change = json!({
+        "metadata": {"resourceVersion": metadata["resourceVersion"], "annotations": annotations},
+        "spec": spec,
+    });
     let path = format!("{NODES}/{}", metadata["name"].as_str().unwrap_or_default());
     call(client, Method::PATCH, &path, &change).await
 }

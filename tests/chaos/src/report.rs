@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use lastcall_tests::timeline::Total;
+
 use crate::Args;
-use crate::checker::{Excuse, Findings, Kind, Permission, Verdict, Violation};
+use crate::checker::{Asker, Excuse, Findings, Kind, Permission, Verdict, Violation};
 use crate::faults::Fault;
 use crate::hooks::Hook;
 use crate::storm::Storm;
@@ -13,12 +15,20 @@ use crate::storm::Storm;
 pub const FEWEST_OF_EACH: usize = 30;
 /// In a longer run, each must be one verdict in this many.
 const RAREST_SHARE: usize = 20;
+/// Without lastcall each of these must happen, or the checker could be blind to it.
+pub const SHOWN_BY_CONTROL: [Kind; 3] =
+    [Kind::PodUnderSafe, Kind::PodAtTermination, Kind::JobEvictedEarly];
+/// The two jobs that wait through the whole run on a cordoned node, and one of Karpenter's.
+const FEWEST_HELD: usize = 3;
 const VIOLATIONS_SHOWN: usize = 20;
 
 pub struct Report {
     pub guarded: Findings,
     /// The pods under a `Safe` that the default mode allows. They are not among the violations.
     pub excused: Vec<Excuse>,
+    /// About the pods of the drained nodes.
+    pub audit: Vec<Total>,
+    pub held_jobs: u32,
     pub control: Findings,
     pub storm: Storm,
     /// Why the faults were stopped early, if they were.
@@ -37,9 +47,10 @@ pub fn silent_hooks(permissions: &[Permission], since: u64) -> Vec<&'static str>
 impl Report {
     /// Prints the figures, and gives the reasons for which the run fails.
     pub fn conclude(&self, args: &Args, taint_gate_fails_open: bool) -> Vec<String> {
-        // Karpenter's taint may pass in any mode, since the deletion gate follows it.
+        // A cordon always passes. So may Karpenter's taint, since the deletion gate follows it.
         let may_pass = |p: &&Permission| {
-            p.hook == Hook::KarpenterTaint.name()
+            p.asker == Asker::CordonGate
+                || p.hook == Hook::KarpenterTaint.name()
                 || (taint_gate_fails_open && p.hook == Hook::AutoscalerTaint.name())
         };
         let groundless = self.guarded.groundless(&self.permissions).into_iter();
@@ -56,7 +67,7 @@ impl Report {
 
         self.print_figures();
         table(
-            "Taints that passed without a verdict, as they may",
+            "Taints and cordons that passed without a verdict, as they may",
             unchecked.iter().map(|p| p.hook.to_owned()),
         );
         table(
@@ -69,6 +80,8 @@ impl Report {
         }
 
         let mut failures = self.shortfalls(args);
+        let untrue = self.audit.iter().filter(|total| total.is_false());
+        failures.extend(untrue.map(|total| format!("audit counts {total}")));
         if !violations.is_empty() {
             failures.insert(0, format!("the checker found {} violations", violations.len()));
         }
@@ -78,9 +91,12 @@ impl Report {
     /// The ways in which a run could have found nothing by doing too little.
     fn shortfalls(&self, args: &Args) -> Vec<String> {
         let mut failures: Vec<_> = self.stalled.iter().map(|error| format!("{error:#}")).collect();
-        let verdicts = self.guarded.decisions.len();
-        let count =
-            |verdict| self.guarded.decisions.iter().filter(|d| d.verdict == verdict).count();
+        let decisions = || {
+            let all = self.guarded.decisions.iter();
+            all.filter(|d| matches!(d.clearance.asker(), Asker::Caller | Asker::TaintGate))
+        };
+        let verdicts = decisions().count();
+        let count = |verdict| decisions().filter(|d| d.verdict == verdict).count();
         let fewest = FEWEST_OF_EACH.max(verdicts / RAREST_SHARE);
         let counts = [
             ("verdicts", verdicts, args.verdicts),
@@ -88,12 +104,15 @@ impl Report {
             ("Abort verdicts", count(Verdict::Abort), fewest),
             ("faults", self.storm.confirmed.len(), args.faults),
             ("pods that landed during a clearance", self.guarded.close_calls, 1),
-            ("pods lost in the control run", self.lost_in_control(), 1),
+            ("jobs held", self.held_jobs as usize, FEWEST_HELD),
+            ("terminations by Karpenter", self.guarded.terminations.len(), 2),
         ];
         let short = counts.into_iter().filter(|(_, count, wanted)| count < wanted);
         failures.extend(
             short.map(|(what, count, wanted)| format!("too few {what}: {count} of {wanted}")),
         );
+        let unseen = SHOWN_BY_CONTROL.into_iter().filter(|kind| self.in_control(*kind) == 0);
+        failures.extend(unseen.map(|kind| format!("the control run never showed {kind:?}")));
         let missing = self.storm.missing().into_iter().map(Fault::name);
         failures.extend(missing.map(|fault| format!("this fault never took effect: {fault}")));
         let silent = silent_hooks(&self.permissions, self.faults_stopped).into_iter();
@@ -103,8 +122,8 @@ impl Report {
         failures
     }
 
-    fn lost_in_control(&self) -> usize {
-        self.control.violations.iter().filter(|v| v.kind == Kind::PodUnderSafe).count()
+    fn in_control(&self, kind: Kind) -> usize {
+        self.control.violations.iter().filter(|v| v.kind == kind).count()
     }
 
     fn print_figures(&self) {
@@ -113,8 +132,8 @@ impl Report {
         table(
             "Verdicts",
             decisions.iter().map(|decision| {
-                let asker = decision.clearance.gate.map_or("full", |_| "taint gate");
-                format!("{:?}, {asker}, {}", decision.verdict, decision.clearance.reason)
+                let asker = decision.clearance.asker();
+                format!("{:?}, {asker:?}, {}", decision.verdict, decision.clearance.reason)
             }),
         );
         table("Permissions", self.permissions.iter().map(|permission| permission.hook.to_owned()));
@@ -128,8 +147,16 @@ impl Report {
         let mut pauses = self.storm.crash_pauses.clone();
         pauses.sort();
         println!("No Safe after a lone crash, each time: {pauses:.1?}");
-        let (lost, safe) = (self.lost_in_control(), self.control.decisions.len());
-        println!("Control run without lastcall: {lost} pods lost under {safe} Safe verdicts");
+        let (held, terminations) = (self.held_jobs, self.guarded.terminations.len());
+        println!("Jobs held: {held}. Terminations by Karpenter: {terminations}");
+        let audit: Vec<_> = self.audit.iter().map(Total::to_string).collect();
+        println!("audit, of the history's count: {}", audit.join(", "));
+        let [lost, terminated, evicted] = SHOWN_BY_CONTROL.map(|kind| self.in_control(kind));
+        println!(
+            "Control run without lastcall: {lost} pods lost under {} Safe verdicts, {terminated} \
+             at Karpenter's terminations, and {evicted} jobs evicted early",
+            self.control.decisions.len()
+        );
     }
 }
 

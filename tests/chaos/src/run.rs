@@ -1,22 +1,26 @@
 //! The phases of a run: faults, recovery, and the control without lastcall.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use http::Method;
 use lastcall_client::{NodeClearance, NodeClearanceSpec};
+use lastcall_tests::timeline::{Counts, Total};
 use lastcall_tests::{PATIENCE, RELEASE};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{CLEARANCES, call, delete, patiently};
-use crate::checker::{self, Event, Findings, Kind};
+use crate::api::{CLAIMS, CLEARANCES, call, create, delete, patiently};
+use crate::checker::{self, Event, Fates, Findings, Kind};
+use crate::drains::{Drain, Drainer, LONG_JOBS, SHORT_JOBS};
 use crate::hooks::Hook;
-use crate::removers::{Remover, open_node};
-use crate::report::{FEWEST_OF_EACH, Report};
+use crate::removers::{REUSED, Remover, open_node};
+use crate::report::{FEWEST_OF_EACH, Report, SHOWN_BY_CONTROL};
 use crate::storm::{self, Storm};
 use crate::world::World;
 use crate::{Args, Mode, pods, throttle};
@@ -32,15 +36,17 @@ pub async fn run(world: &Arc<World>, args: &Args) -> Result<Report> {
     let _throttle = JoinSet::from_iter([throttle::govern(world.clone())]);
     let mut storm = Storm::new(StdRng::from_rng(&mut dice));
 
-    let removers = Removers::start(world, "node", world.nodes, &Hook::OF_LASTCALL, &mut dice);
+    let removers = Removers::start(world, REUSED, world.nodes, &Hook::OF_LASTCALL, &mut dice);
+    let drainers = Removers::drain(world, "drained", &[LONG_JOBS, SHORT_JOBS], &mut dice);
     let stalled = rage(world, args, &mut storm).await.err();
     let faults_stopped = world.history.revision().await?;
     world.log("the faults have stopped");
     // If this runs out of patience, the report says what never came.
     let _ = patiently(|| async { recovered(world, faults_stopped) }).await;
-    removers.stop().await?;
+    let ((), audit) = tokio::try_join!(removers.stop(), audit_after(drainers, world))?;
     let (guarded_until, took) = (world.history.revision().await?, world.began.elapsed());
     let permissions = world.permissions.lock().expect("no holder panics").clone();
+    let held_jobs = world.held_jobs.load(Relaxed);
 
     world.log("control run: a plain list of pods in place of lastcall");
     control(world, &mut dice).await?;
@@ -49,6 +55,10 @@ pub async fn run(world: &Arc<World>, args: &Args) -> Result<Report> {
 
     let history = world.history.events(|event| event.revision <= guarded_until);
     let (mut guarded, mut excused) = (checker::check(&history), Vec::new());
+    // Before 1.28 the chart cannot bound the deletion gate's failing closed, so it fails open.
+    if world.cluster.minor_version() < 28 {
+        guarded.violations.retain(|violation| violation.kind != Kind::PodAtTermination);
+    }
     if args.mode == Mode::Default {
         let failed_open = world.cluster.failed_open();
         guarded.violations.retain(|violation| {
@@ -61,6 +71,8 @@ pub async fn run(world: &Arc<World>, args: &Args) -> Result<Report> {
     Ok(Report {
         guarded,
         excused,
+        audit,
+        held_jobs,
         control: check_control(world),
         stalled,
         storm,
@@ -68,6 +80,19 @@ pub async fn run(world: &Arc<World>, args: &Args) -> Result<Report> {
         faults_stopped,
         took,
     })
+}
+
+/// Lets the last jobs finish, and compares `audit` with the history of the drained nodes' pods.
+async fn audit_after(drainers: Removers, world: &World) -> Result<Vec<Total>> {
+    drainers.stop().await?;
+    let counts = || {
+        let Fates { lost, evicted, finished } =
+            checker::check(&world.history.events(|_| true)).fates;
+        // A job may finish before lastcall has been asked about it, or its answer may be lost.
+        let held = world.held_jobs.load(Relaxed).min(finished);
+        Counts { lost: lost..=lost, evicted: evicted..=evicted, finished: held..=finished }
+    };
+    Ok(world.drained.audit_against(counts).await)
 }
 
 /// Injects faults for the whole duration, and then for as long as the run lacks something that it
@@ -133,14 +158,15 @@ async fn control(world: &Arc<World>, dice: &mut StdRng) -> Result<()> {
     patiently(|| delete(&client, &webhooks, &Value::Null)).await?;
 
     let removers = Removers::start(world, CONTROL, CONTROL_NODES, &[Hook::PlainList], dice);
+    let drainers = Removers::drain(world, CONTROL, &[LONG_JOBS], dice);
     let _ = patiently(|| async {
         let Findings { decisions, violations, .. } = check_control(world);
         ensure!(decisions.len() >= CONTROL_VERDICTS);
-        ensure!(violations.iter().any(|violation| violation.kind == Kind::PodUnderSafe));
+        ensure!(SHOWN_BY_CONTROL.iter().all(|kind| violations.iter().any(|v| v.kind == *kind)));
         Ok(())
     })
     .await;
-    removers.stop().await
+    tokio::try_join!(removers.stop(), drainers.stop()).map(drop)
 }
 
 fn check_control(world: &World) -> Findings {
@@ -151,6 +177,8 @@ fn check_control(world: &World) -> Findings {
 async fn mark_the_end(world: &World) -> Result<()> {
     let client = world.cluster.client();
     patiently(|| open_node(&client, "the-end")).await?;
+    let claim = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": {"name": "the-end"}});
+    create(&client, CLAIMS, &claim).await?;
     patiently(|| async { Ok(world.cluster.pod().try_create().await?) }).await?;
     patiently(|| async {
         let clearance = NodeClearance::new(
@@ -184,6 +212,23 @@ impl Removers {
             Remover { world: world.clone(), index, node, dice }.run(hooks, stop.clone())
         });
         Self { tasks: tasks.collect(), stop }
+    }
+
+    /// Each way of draining, with jobs of each of these lengths.
+    fn drain(
+        world: &Arc<World>,
+        prefix: &'static str,
+        jobs: &[Duration],
+        dice: &mut StdRng,
+    ) -> Self {
+        let (mut tasks, stop) = (JoinSet::new(), CancellationToken::new());
+        for drain in [Drain::Cordon, Drain::Karpenter] {
+            for &jobs in jobs {
+                let (world, dice) = (world.clone(), StdRng::from_rng(dice));
+                tasks.spawn(Drainer { world, drain, prefix, jobs, dice }.run(stop.clone()));
+            }
+        }
+        Self { tasks, stop }
     }
 
     async fn stop(mut self) -> Result<()> {

@@ -1,12 +1,12 @@
 //! The cluster under test, and what the run's tasks share.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kube::Client;
-use lastcall_tests::Cluster;
+use lastcall_tests::{Cluster, Karpenter};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
@@ -28,6 +28,11 @@ pub struct World {
     pub hooks: Hooks,
     pub slow_webhook: Arc<SlowWebhook>,
     pub low_priority: String,
+    pub karpenter: Karpenter,
+    /// The pods of [`crate::drains`] have it to themselves, so that `audit` can count them.
+    pub drained: Cluster,
+    /// How many of those were jobs that lastcall said it waits for.
+    pub held_jobs: AtomicU32,
     pub permissions: Mutex<Vec<Permission>>,
     pub nodes: usize,
     pub active_removers: AtomicUsize,
@@ -43,7 +48,8 @@ impl World {
             .api_servers(API_SERVERS)
             .api_links()
             .api_server_flag("--etcd-compaction-interval=0")
-            .values(json!({"replicaCount": REPLICAS, "strict": args.mode == Mode::Strict}));
+            .values(json!({"replicaCount": REPLICAS, "strict": args.mode == Mode::Strict}))
+            .values(json!({"letFinish": {"enabled": true, "jobs": true}}));
         if args.mode == Mode::Default {
             builder = builder.audit_log();
         }
@@ -52,6 +58,9 @@ impl World {
         }
         let cluster = builder.start().await;
         let hooks = Hooks::install(&cluster).await;
+        let (karpenter, drained) = (cluster.karpenter().await, cluster.another_tenant().await);
+        // While no node is open, every cordon is parked.
+        cluster.node().named("open").create().await;
         let history = History::new(cluster.add_uncached_api_server().await);
         cluster.wait_until_protecting().await;
         let low_priority = cluster.priority_class(-100).await;
@@ -70,7 +79,10 @@ impl World {
             nodes: args.nodes.into(),
             active_removers: AtomicUsize::new(crate::throttle::FEWEST_ACTIVE),
             began: Instant::now(),
+            held_jobs: AtomicU32::new(0),
             cluster,
+            karpenter,
+            drained,
             history,
             hooks,
             slow_webhook,

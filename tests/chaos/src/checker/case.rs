@@ -1,5 +1,7 @@
 //! One clearance, from its creation to its end, against what was on its node meanwhile.
 
+use std::collections::HashSet;
+
 use super::objects::{Clearance, Gate, Pod, Remover, Verdict};
 
 /// A node's name at one revision.
@@ -17,6 +19,8 @@ pub struct Resident {
     pub pod: Pod,
     /// The revision that put it there.
     pub landed: u64,
+    /// It had its node from its creation.
+    pub created_there: bool,
 }
 
 /// lastcall read the node at some revision between the clearance's creation and its verdict, and
@@ -30,6 +34,8 @@ pub struct Case {
     had_blocking_pod: bool,
     had_older_pod: bool,
     had_intruder: bool,
+    /// The names of the workload that has been on the node.
+    workload: HashSet<String>,
     was_gone: bool,
     was_present: bool,
     was_open: bool,
@@ -44,6 +50,7 @@ impl Case {
             had_blocking_pod: false,
             had_older_pod: false,
             had_intruder: false,
+            workload: HashSet::new(),
             was_gone: false,
             was_present: false,
             was_open: false,
@@ -56,6 +63,7 @@ impl Case {
         self.was_gone |= node.is_none();
         self.was_present |= node.is_some();
         self.was_open |= node.is_some_and(|(_, closed)| !closed);
+        self.workload.extend(scene.workload.iter().map(|pod| pod.name.clone()));
         if self.decided_at.is_none() {
             let has_older = scene.occupants.iter().any(|pod| !self.is_recent(pod));
             self.had_older_pod |= has_older;
@@ -67,13 +75,26 @@ impl Case {
 
     /// The pods that make a standing `Safe` untrue.
     pub fn intruders<'a>(&self, scene: &Scene<'a>) -> Vec<&'a Resident> {
-        let is_welcome = |resident: &Resident| {
-            self.clearance.gate.is_some()
-                && resident.pod.companion
-                && resident.landed > self.created_at
-        };
-        let intrudes = |pod: &&Resident| self.blocks(pod, self.had_older_pod) && !is_welcome(pod);
+        let intrudes =
+            |pod: &&Resident| self.blocks(pod, self.had_older_pod) && !self.is_welcome(pod);
         scene.workload.iter().copied().filter(intrudes).collect()
+    }
+
+    /// Whether lastcall lets such a pod land on purpose.
+    fn is_welcome(&self, resident: &Resident) -> bool {
+        let Resident { pod, created_there, .. } = resident;
+        let is_helper = (*created_there || pod.selects_its_node) && !pod.has_controller;
+        let is_let_in = match self.clearance.gate.map(|gate| gate.remover) {
+            None | Some(Remover::CallsCloud) => false,
+            Some(Remover::ListsPods) => {
+                *created_there || (pod.selects_its_node && pod.tolerates_cordon)
+            }
+            Some(Remover::DrainsUnderGate) => {
+                pod.companion || (is_helper && self.workload.len() > 1)
+            }
+            Some(_) => pod.companion,
+        };
+        is_let_in && resident.landed > self.created_at
     }
 
     /// Whether the history bears the verdict out, apart from the pods under a `Safe`. It cannot
@@ -98,7 +119,7 @@ impl Case {
             && !(self.clearance.revoked_by.is_some() && self.had_intruder)
     }
 
-    /// The taint gate's table. A full clearance is blocked by any workload.
+    /// The gates' table. A full clearance is blocked by any workload.
     fn blocks(&self, resident: &Resident, beside_older: bool) -> bool {
         let (recent, pod) = (self.is_recent(resident), &resident.pod);
         let judged_empty = recent && pod.occupies && !beside_older;
@@ -109,11 +130,12 @@ impl Case {
                     self.clearance.gate.is_some_and(|gate| gate.remover == Remover::Drains);
                 !drains || pod.resists_karpenter || !beside_older
             }
-            None => true,
+            None | Some(Remover::CallsCloud) => true,
+            Some(Remover::ListsPods) => false,
             Some(Remover::Terminates) => recent || pod.unsafe_to_evict,
             Some(Remover::LooksAgain) => pod.unsafe_to_evict || (recent && pod.evictable_once_done),
             Some(Remover::Drains) => judged_empty || (recent && pod.resists_karpenter),
-            Some(Remover::AsksToDelete) => judged_empty,
+            Some(Remover::DrainsUnderGate) => judged_empty,
         }
     }
 

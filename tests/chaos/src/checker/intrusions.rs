@@ -10,8 +10,8 @@ const TIME_TO_REPORT: SignedDuration = SignedDuration::from_secs(3);
 #[derive(Clone, Debug)]
 pub struct Intrusion {
     pub pod: String,
-    /// Its UID.
-    pub clearance: String,
+    /// Its UID. `None` for a node that the deletion gate has let go.
+    pub clearance: Option<String>,
     /// From which both were there.
     pub revision: u64,
 }
@@ -23,7 +23,7 @@ pub enum Excuse {
     /// The pod or the `Safe` went before a replica had had the time.
     Brief,
     /// Only a caller's `Safe` is watched.
-    UnderTaintGate,
+    UnderGate,
 }
 
 impl Intrusion {
@@ -32,19 +32,20 @@ impl Intrusion {
         if !failed_open.contains(&self.pod) {
             return None;
         }
+        let Some(clearance) = &self.clearance else { return Some(Excuse::UnderGate) };
         let is_of_a_gate = |event: &Event| {
-            event.uid == self.clearance
+            event.uid == *clearance
                 && matches!(&event.object, Object::Clearance(c) if c.gate.is_some())
         };
         if history.iter().any(is_of_a_gate) {
-            return Some(Excuse::UnderTaintGate);
+            return Some(Excuse::UnderGate);
         }
         // Each `Safe` that is written shows that the replicas were at work.
         let mut at_work_since = None;
         for event in history.iter().filter(|event| event.revision > self.revision) {
             let is_deleted = event.change == Change::Deleted;
             match &event.object {
-                Object::Clearance(own) if event.uid == self.clearance => {
+                Object::Clearance(own) if event.uid == *clearance => {
                     if own.revoked_by.is_some() {
                         return Some(Excuse::Reported);
                     } else if is_deleted || own.ended.is_some() {

@@ -1,6 +1,7 @@
-//! Judges a history of pods, nodes and clearances. It uses none of lastcall's code or logs.
+//! Judges a history of pods, nodes, claims and clearances. It uses none of lastcall's code or logs.
 
 mod case;
+mod drains;
 mod intrusions;
 mod objects;
 #[cfg(test)]
@@ -9,13 +10,16 @@ mod tests;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use case::{Case, Resident, Scene};
+use drains::Drains;
+pub use drains::Fates;
 pub use intrusions::{Excuse, Intrusion};
-pub use objects::{COMPANION_LABEL, Change, Clearance, Event, Object, Verdict};
+pub use objects::{Asker, COMPANION_LABEL, Change, Clearance, Event, Object, ROLE_LABEL, Verdict};
 
 /// A hook told its caller to go ahead.
 #[derive(Clone, Debug)]
 pub struct Permission {
     pub hook: &'static str,
+    pub asker: Asker,
     pub node: String,
     /// A revision from before the caller asked, and after its last answer about this node.
     pub after: u64,
@@ -27,8 +31,12 @@ pub enum Kind {
     Gap,
     /// A workload pod was on a node while a full `Safe` stood.
     PodUnderSafe,
-    /// The taint gate's `Safe` stood over a pod that its table refuses.
-    PodUnderTaintGate,
+    /// A gate's `Safe` stood over a pod that its table refuses.
+    PodUnderGate,
+    /// Workload was on a node after the deletion gate had let Karpenter go on.
+    PodAtTermination,
+    /// A job was evicted while it ran, long before its limit.
+    JobEvictedEarly,
     /// Nothing in the history gives the verdict a reason.
     GroundlessVerdict,
     EndedEarly,
@@ -62,6 +70,9 @@ pub struct Findings {
     pub landings: usize,
     /// Workload that got its node while a clearance for it was pending.
     pub close_calls: usize,
+    pub fates: Fates,
+    /// The revisions at which the deletion gate let Karpenter go on.
+    pub terminations: Vec<u64>,
 }
 
 /// `history` must be in the order of its revisions.
@@ -70,22 +81,25 @@ pub fn check(history: &[Event]) -> Findings {
     for event in history {
         replay.apply(event);
     }
-    replay.findings
+    let Drains { fates, terminations, .. } = replay.drains;
+    Findings { fates, terminations, ..replay.findings }
 }
 
 impl Findings {
     /// Each permission needs a `Safe` of its own. Gives those that have none.
     pub fn groundless<'a>(&self, permissions: &'a [Permission]) -> Vec<&'a Permission> {
-        let mut safe = HashMap::<&str, Vec<u64>>::new();
+        let mut safe = HashMap::<(&str, Asker), Vec<u64>>::new();
         for decision in self.decisions.iter().filter(|d| d.verdict == Verdict::Safe) {
-            safe.entry(&decision.clearance.node).or_default().push(decision.decided_at);
+            let asked = (decision.clearance.node.as_str(), decision.clearance.asker());
+            safe.entry(asked).or_default().push(decision.decided_at);
         }
         let mut newest_first: Vec<_> = permissions.iter().collect();
         newest_first.sort_by_key(|permission| std::cmp::Reverse(permission.after));
         let mut next = HashMap::new();
-        newest_first.retain(|Permission { node, after, .. }| {
+        newest_first.retain(|Permission { node, asker, after, .. }| {
             let before = next.insert(node, *after).unwrap_or(u64::MAX);
-            !safe.get(node.as_str()).into_iter().flatten().any(|at| after < at && *at < before)
+            let mut grounds = safe.get(&(node.as_str(), *asker)).into_iter().flatten();
+            !grounds.any(|at| after < at && *at < before)
         });
         newest_first
     }
@@ -93,14 +107,16 @@ impl Findings {
     /// The verdicts that no clearance created after this revision got.
     pub fn unrecovered(&self, faults_stopped: u64) -> Vec<Violation> {
         let wanted = [
-            ("full Safe", Verdict::Safe, false),
-            ("Safe from the taint gate", Verdict::Safe, true),
-            ("full Abort", Verdict::Abort, false),
+            ("full Safe", Verdict::Safe, Asker::Caller),
+            ("Safe from the taint gate", Verdict::Safe, Asker::TaintGate),
+            ("Safe from the cordon gate", Verdict::Safe, Asker::CordonGate),
+            ("Safe from the deletion gate", Verdict::Safe, Asker::DeletionGate),
+            ("full Abort", Verdict::Abort, Asker::Caller),
         ];
-        let missing = wanted.into_iter().filter(|(_, verdict, gate)| {
+        let missing = wanted.into_iter().filter(|(_, verdict, asker)| {
             !self.decisions.iter().any(|decision| {
                 decision.created_at > faults_stopped
-                    && (decision.verdict, decision.clearance.gate.is_some()) == (*verdict, *gate)
+                    && (decision.verdict, decision.clearance.asker()) == (*verdict, *asker)
             })
         });
         let violation = |(what, ..): (&str, _, _)| Violation {
@@ -116,6 +132,7 @@ impl Findings {
 #[derive(Default)]
 struct Replay {
     findings: Findings,
+    drains: Drains,
     revision: u64,
     /// The UIDs of everything that exists.
     stored: HashSet<String>,
@@ -136,6 +153,7 @@ impl Replay {
             Object::Node { closed } => {
                 self.nodes.insert(event.name.clone(), (event.uid.clone(), *closed));
             }
+            Object::Claim { .. } => {}
             Object::Pod(_) if deleted => drop(self.residents.remove(&event.uid)),
             Object::Pod(pod) if pod.node.is_empty() => {}
             Object::Pod(pod) => self.settle(event, pod),
@@ -173,8 +191,8 @@ impl Replay {
         let close_call = pod.is_workload(event.seen) && self.cases.values().any(is_pending);
         self.findings.landings += 1;
         self.findings.close_calls += usize::from(close_call);
-        let resident =
-            Resident { name: event.name.clone(), pod: pod.clone(), landed: event.revision };
+        let (name, created_there) = (event.name.clone(), event.change == Change::Added);
+        let resident = Resident { name, pod: pod.clone(), landed: event.revision, created_there };
         self.residents.insert(event.uid.clone(), resident);
     }
 
@@ -201,6 +219,7 @@ impl Replay {
                 .collect(),
         };
         let Findings { violations, decisions, .. } = &mut self.findings;
+        self.drains.review(event, &scene, violations);
         let mut report = |kind, detail, intrusion| {
             violations.push(Violation { kind, revision, detail, intrusion });
         };
@@ -228,12 +247,11 @@ impl Replay {
                 report(Kind::EndedEarly, what(), None);
             }
             if verdict == Verdict::Safe && case.clearance.ended.is_none() {
-                let kind =
-                    case.clearance.gate.map_or(Kind::PodUnderSafe, |_| Kind::PodUnderTaintGate);
+                let kind = case.clearance.gate.map_or(Kind::PodUnderSafe, |_| Kind::PodUnderGate);
                 for Resident { name, landed, .. } in case.intruders(&scene) {
                     if self.reported.insert((uid.clone(), name.clone())) {
                         let intrusion =
-                            Intrusion { pod: name.clone(), clearance: uid.clone(), revision };
+                            Intrusion { pod: name.clone(), clearance: Some(uid.clone()), revision };
                         report(
                             kind,
                             format!("pod {name} (landed at {landed}) under {}", what()),

@@ -1,5 +1,5 @@
-//! The checker's own reading of pods, nodes and clearances, written from the docs and sharing no
-//! code with lastcall.
+//! The checker's own reading of pods, nodes, claims and clearances, written from the docs and
+//! sharing no code with lastcall.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -9,6 +9,9 @@ pub const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 pub const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
 /// On a pod that was created in the name of another pod on its node.
 pub const COMPANION_LABEL: &str = "companion";
+/// Gives a pod its [`Role`].
+pub const ROLE_LABEL: &str = "role";
+const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Change {
@@ -32,7 +35,14 @@ pub struct Event {
 #[derive(Clone, Debug, Serialize)]
 pub enum Object {
     Pod(Pod),
-    Node { closed: bool },
+    Node {
+        closed: bool,
+    },
+    /// `drained` says that Karpenter's last write before the termination has been stored.
+    Claim {
+        node: String,
+        drained: bool,
+    },
     Clearance(Clearance),
 }
 
@@ -47,8 +57,29 @@ pub struct Pod {
     /// Karpenter knows nothing of priorities or of lastcall's annotations.
     pub occupies: bool,
     pub companion: bool,
+    pub selects_its_node: bool,
+    pub has_controller: bool,
+    pub tolerates_cordon: bool,
+    pub role: Option<Role>,
+    pub succeeded: bool,
+    pub deleting: bool,
     dispensable: bool,
     stuck_after: Option<i64>,
+}
+
+/// Of a pod that runs before its node is drained, and that only an eviction deletes unfinished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Role {
+    Job,
+    Service,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Asker {
+    Caller,
+    TaintGate,
+    CordonGate,
+    DeletionGate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -80,13 +111,15 @@ pub struct Gate {
     pub window: i64,
 }
 
-/// What the taint's owner does next.
+/// What the remover does once the write that a gate holds is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Remover {
     Terminates,
     LooksAgain,
     Drains,
-    AsksToDelete,
+    DrainsUnderGate,
+    ListsPods,
+    CallsCloud,
 }
 
 impl Event {
@@ -102,6 +135,10 @@ impl Event {
             object: match object["kind"].as_str()? {
                 "Pod" => Object::Pod(Pod::read(object)?),
                 "Node" => Object::Node { closed: is_cordoned_or_tainted(&object["spec"]) },
+                "NodeClaim" => Object::Claim {
+                    node: object["status"]["nodeName"].as_str().unwrap_or_default().to_owned(),
+                    drained: items(&object["status"]["conditions"]).any(|c| c["type"] == "Drained"),
+                },
                 "NodeClearance" => Object::Clearance(Clearance::read(object)?),
                 _ => return None,
             },
@@ -113,6 +150,7 @@ impl Event {
         match &self.object {
             Object::Pod(pod) => &pod.node,
             Object::Node { .. } => &self.name,
+            Object::Claim { node, .. } => node,
             Object::Clearance(clearance) => &clearance.node,
         }
     }
@@ -143,8 +181,17 @@ impl Pod {
                 || metadata["deletionTimestamp"].is_string()
                 || items(&metadata["ownerReferences"]).any(|owner| owner["kind"] == "DaemonSet")),
             resists_karpenter: annotations["karpenter.sh/do-not-disrupt"] == "true"
-                || items(&spec["tolerations"]).any(tolerates_karpenter),
+                || tolerates(spec, KARPENTER_TAINT),
             companion: metadata["labels"][COMPANION_LABEL].is_string(),
+            selects_its_node: spec["nodeSelector"]["kubernetes.io/hostname"].is_string(),
+            has_controller: items(&metadata["ownerReferences"]).any(|o| o["controller"] == true),
+            tolerates_cordon: tolerates(spec, CORDON_TAINT),
+            role: match metadata["labels"][ROLE_LABEL].as_str() {
+                Some("job") => Some(Role::Job),
+                role => role.map(|_| Role::Service),
+            },
+            succeeded: status["phase"] == "Succeeded",
+            deleting: metadata["deletionTimestamp"].is_string(),
             dispensable: is_over_or_static
                 || annotations["cluster-autoscaler.kubernetes.io/daemonset-pod"] == "true"
                 || annotations["lastcall.internal/expendable"] == "true"
@@ -160,6 +207,15 @@ impl Pod {
 }
 
 impl Clearance {
+    pub fn asker(&self) -> Asker {
+        match self.gate.map(|gate| gate.remover) {
+            None => Asker::Caller,
+            Some(Remover::ListsPods) => Asker::CordonGate,
+            Some(Remover::CallsCloud) => Asker::DeletionGate,
+            Some(_) => Asker::TaintGate,
+        }
+    }
+
     fn read(clearance: &Value) -> Option<Self> {
         let (spec, status) = (&clearance["spec"], &clearance["status"]);
         let created = second(&clearance["metadata"]["creationTimestamp"])?;
@@ -168,7 +224,9 @@ impl Clearance {
             gate => Some(Gate {
                 remover: match gate["followUp"].as_str() {
                     Some("SecondLook") => Remover::LooksAgain,
-                    Some("DeletionGate") => Remover::AsksToDelete,
+                    Some("DeletionGate") => Remover::DrainsUnderGate,
+                    Some("PodList") => Remover::ListsPods,
+                    Some("Termination") => Remover::CallsCloud,
                     _ if gate["taintKey"] == KARPENTER_TAINT => Remover::Drains,
                     _ => Remover::Terminates,
                 },
@@ -197,10 +255,13 @@ impl Clearance {
     }
 }
 
-/// Karpenter's taint has no value, and the effect `NoSchedule`.
-fn tolerates_karpenter(toleration: &Value) -> bool {
-    let unset_or = |field: &str, value| toleration[field].is_null() || toleration[field] == value;
-    unset_or("key", KARPENTER_TAINT) && unset_or("effect", "NoSchedule") && unset_or("value", "")
+/// For a taint with no value, and the effect `NoSchedule`.
+fn tolerates(spec: &Value, key: &str) -> bool {
+    items(&spec["tolerations"]).any(|toleration| {
+        let unset_or =
+            |field: &str, to: &str| toleration[field].is_null() || toleration[field] == to;
+        unset_or("key", key) && unset_or("effect", "NoSchedule") && unset_or("value", "")
+    })
 }
 
 fn is_cordoned_or_tainted(spec: &Value) -> bool {

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::Kind::{
-    EndedEarly, Gap, GroundlessVerdict, NoRecovery, PodUnderSafe, PodUnderTaintGate,
+    EndedEarly, Gap, GroundlessVerdict, JobEvictedEarly, NoRecovery, PodAtTermination,
+    PodUnderGate, PodUnderSafe,
 };
 use super::objects::{AUTOSCALER_TAINT, KARPENTER_TAINT};
 use super::*;
@@ -69,6 +70,11 @@ impl Story {
 
     fn plain_pod(self) -> Self {
         self.pod("p", json!({}))
+    }
+
+    /// Creates a pod, and then gives it the node.
+    fn bind(self, fields: Value) -> Self {
+        self.write("Pod", "p", json!({})).pod("p", fields)
     }
 
     fn status(self, status: &Value) -> Self {
@@ -178,7 +184,7 @@ fn the_taint_gate_is_held_to_its_table() {
         let add = |story: Story, (index, pod)| story.pod(&format!("p{index}"), pod);
         let asked = pods.into_iter().enumerate().fold(gate(taint), add).ask();
 
-        asked.clone().safe().shows(if refused { &[PodUnderTaintGate] } else { &[] });
+        asked.clone().safe().shows(if refused { &[PodUnderGate] } else { &[] });
         asked.abort().shows(if refused { &[] } else { &[GroundlessVerdict] });
     }
 }
@@ -187,7 +193,7 @@ fn the_taint_gate_is_held_to_its_table() {
 fn a_pod_that_lands_after_the_gates_verdict_is_recent_whatever_its_timestamps_say() {
     let old = scheduled(BEFORE_WINDOW, json!({}));
     for taint in [AUTOSCALER_TAINT, KARPENTER_TAINT] {
-        gate(taint).ask().safe().pod("p", old.clone()).shows(&[PodUnderTaintGate]);
+        gate(taint).ask().safe().pod("p", old.clone()).shows(&[PodUnderGate]);
     }
 }
 
@@ -204,21 +210,85 @@ fn a_gate_with_a_follow_up_refuses_less_but_lets_nothing_land() {
     let old = || scheduled(BEFORE_WINDOW, json!({}));
     let terminating = scheduled(BEFORE_WINDOW, json!({"metadata": {"deletionTimestamp": NOW}}));
     let looks_again = || followed_up(AUTOSCALER_TAINT, "SecondLook");
-    let asks_to_delete = || followed_up(KARPENTER_TAINT, "DeletionGate");
+    let drains_under_gate = || followed_up(KARPENTER_TAINT, "DeletionGate");
     let undisruptable = annotated("karpenter.sh/do-not-disrupt", "true");
     for (story, refused) in [
         (looks_again().pod("p", recent(json!({}))), false),
         (looks_again().pod("p", recent(evictable("on-completion"))), true),
         (looks_again().pod("p", scheduled(BEFORE_WINDOW, evictable("false"))), true),
-        (asks_to_delete().pod("p", recent(json!({}))), true),
-        (asks_to_delete().pod("old", old()).pod("p", recent(undisruptable)), false),
-        (asks_to_delete().pod("old", terminating).pod("p", recent(json!({}))), true),
+        (drains_under_gate().pod("p", recent(json!({}))), true),
+        (drains_under_gate().pod("old", old()).pod("p", recent(undisruptable)), false),
+        (drains_under_gate().pod("old", terminating).pod("p", recent(json!({}))), true),
     ] {
-        story.clone().ask().safe().shows(if refused { &[PodUnderTaintGate] } else { &[] });
+        story.clone().ask().safe().shows(if refused { &[PodUnderGate] } else { &[] });
         story.ask().abort().shows(if refused { &[] } else { &[GroundlessVerdict] });
     }
-    looks_again().ask().safe().plain_pod().shows(&[PodUnderTaintGate]);
-    asks_to_delete().pod("old", old()).ask().safe().plain_pod().shows(&[PodUnderTaintGate]);
+    looks_again().ask().safe().plain_pod().shows(&[PodUnderGate]);
+    drains_under_gate().pod("old", old()).ask().safe().bind(json!({})).shows(&[PodUnderGate]);
+}
+
+#[test]
+fn a_helper_may_land_under_karpenters_taint_only_beside_other_workload() {
+    let tainted = || followed_up(KARPENTER_TAINT, "DeletionGate");
+    let busy = || tainted().pod("old", scheduled(BEFORE_WINDOW, json!({}))).ask().safe();
+    busy().plain_pod().shows(&[]);
+    busy()
+        .pod("p", json!({"metadata": {"ownerReferences": [{"controller": true}]}}))
+        .shows(&[PodUnderGate]);
+    tainted().ask().safe().plain_pod().shows(&[PodUnderGate]);
+}
+
+#[test]
+fn once_a_cordon_is_safe_only_what_asked_for_that_node_lands() {
+    let cordon = || followed_up("cordon", "PodList");
+    let (all, here) = (json!([{"operator": "Exists"}]), json!({"kubernetes.io/hostname": "n"}));
+    cordon().ask().bind(json!({})).safe().shows(&[]);
+    cordon().ask().safe().plain_pod().shows(&[]);
+    for (spec, expected) in [
+        (json!({}), &[PodUnderGate][..]),
+        (json!({"tolerations": all}), &[PodUnderGate]),
+        (json!({"nodeSelector": here}), &[PodUnderGate]),
+        (json!({"nodeSelector": here, "tolerations": all}), &[]),
+    ] {
+        cordon().ask().safe().bind(json!({"spec": spec})).shows(expected);
+    }
+}
+
+#[test]
+fn no_workload_is_on_a_node_from_karpenters_last_write_until_it_has_gone() {
+    let claim = |story: Story, condition: &str| {
+        let status = json!({"nodeName": "n", "conditions": [{"type": condition}]});
+        story.write("NodeClaim", "claim", json!({"status": status}))
+    };
+    claim(story().plain_pod(), "Drained").shows(&[PodAtTermination]);
+    claim(story(), "Drained").plain_pod().plain_pod().shows(&[PodAtTermination]);
+    claim(story().plain_pod(), "Drifted").shows(&[]);
+    claim(story().plain_pod().delete("p"), "Drained").delete("n").plain_pod().shows(&[]);
+    followed_up(KARPENTER_TAINT, "Termination").plain_pod().ask().safe().shows(&[PodUnderGate]);
+}
+
+#[test]
+fn a_job_must_finish_before_it_goes_and_each_pod_has_one_fate() {
+    let pod = |role: &str, phase: &str, deleted: Option<&str>| {
+        let metadata = json!({"labels": {ROLE_LABEL: role}, "deletionTimestamp": deleted});
+        json!({"metadata": metadata, "status": {"phase": phase}})
+    };
+    let running = |role| story().pod("p", pod(role, "Running", None));
+    let evicted = |role| running(role).pod("p", pod(role, "Running", Some(NOW)));
+    for (story, (lost, evicted, finished), expected) in [
+        (running("job").pod("p", pod("job", "Succeeded", None)).delete("p"), (0, 0, 1), &[][..]),
+        (
+            evicted("job").pod("p", pod("job", "Succeeded", Some(NOW))),
+            (0, 1, 0),
+            &[JobEvictedEarly],
+        ),
+        (running("job").delete("p"), (0, 1, 0), &[JobEvictedEarly]),
+        (evicted("service").delete("p"), (0, 1, 0), &[]),
+        (running("service").delete("n").delete("p"), (1, 0, 0), &[]),
+    ] {
+        assert_eq!(check(&story.events).fates, Fates { lost, evicted, finished });
+        story.shows(expected);
+    }
 }
 
 #[test]
@@ -250,7 +320,7 @@ fn only_a_pod_that_failed_open_and_was_not_overlooked_is_excused() {
 fn a_companion_may_land_only_under_the_taint_gate() {
     let companion = || json!({"metadata": {"labels": {COMPANION_LABEL: "true"}}});
     gate(AUTOSCALER_TAINT).ask().safe().pod("p", companion()).shows(&[]);
-    gate(AUTOSCALER_TAINT).pod("p", companion()).ask().safe().shows(&[PodUnderTaintGate]);
+    gate(AUTOSCALER_TAINT).pod("p", companion()).ask().safe().shows(&[PodUnderGate]);
     story().ask().safe().pod("p", companion()).shows(&[PodUnderSafe]);
 }
 
@@ -301,8 +371,12 @@ fn a_missing_or_repeated_write_is_a_gap() {
 fn each_permission_needs_a_safe_of_its_own() {
     let findings = check(&story().ask().safe().events);
     let groundless = |asked: &[(&str, u64)]| {
-        let permit =
-            |&(node, after): &(&str, u64)| Permission { hook: "any", node: node.into(), after };
+        let permit = |&(node, after): &(&str, u64)| Permission {
+            hook: "any",
+            asker: Asker::Caller,
+            node: node.into(),
+            after,
+        };
         let permissions: Vec<_> = asked.iter().map(permit).collect();
         findings.groundless(&permissions).iter().map(|p| p.after).collect::<Vec<_>>()
     };
@@ -310,6 +384,10 @@ fn each_permission_needs_a_safe_of_its_own() {
     assert_eq!(groundless(&[("other", 1)]), [1]);
     assert_eq!(groundless(&[("n", 1), ("n", 4)]), [4]);
     assert_eq!(groundless(&[("n", 1), ("n", 2)]), [1]);
+
+    let only_the_cordon = check(&followed_up("cordon", "PodList").ask().safe().events);
+    let caller = [Permission { hook: "any", asker: Asker::Caller, node: "n".into(), after: 1 }];
+    assert_eq!(only_the_cordon.groundless(&caller).len(), 1);
 }
 
 #[test]
@@ -317,6 +395,8 @@ fn verdicts_must_come_back_after_the_faults() {
     let stories = [
         story().ask().safe(),
         gate(AUTOSCALER_TAINT).ask().safe(),
+        followed_up("cordon", "PodList").ask().safe(),
+        followed_up(KARPENTER_TAINT, "Termination").ask().safe(),
         story().plain_pod().ask().abort(),
     ];
     let decisions = stories.iter().flat_map(|story| check(&story.events).decisions).collect();
@@ -325,6 +405,6 @@ fn verdicts_must_come_back_after_the_faults() {
         |stopped| findings.unrecovered(stopped).iter().map(|v| v.kind).collect::<Vec<_>>();
 
     assert_eq!(missing(1), []);
-    assert_eq!(missing(2), [NoRecovery; 2]);
-    assert_eq!(missing(3), [NoRecovery; 3]);
+    assert_eq!(missing(2), [NoRecovery; 4]);
+    assert_eq!(missing(3), [NoRecovery; 5]);
 }
