@@ -92,6 +92,13 @@ mod tests {
     }
 
     #[test]
+    fn a_run_of_0_2_is_found_whichever_build_named_it() {
+        let mut node = Node::default();
+        node.set_taint(CANDIDATE_TAINT, "bd60acb6-1798526703-1df493af67ff", "PreferNoSchedule");
+        assert_eq!(unfinished_since(&[node], "a").map(Timestamp::as_second), Some(1_798_526_703));
+    }
+
+    #[test]
     fn the_stored_hash_depends_only_on_what_the_selector_means() {
         assert_eq!(pool("a"), "af63dc4c8601ec8c");
         assert_eq!(pool("a=1,b in (x,y),!c"), pool(" !c, b in ( y, x ), a == 1"));

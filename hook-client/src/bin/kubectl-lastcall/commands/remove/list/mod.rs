@@ -50,9 +50,10 @@ pub fn nodes_in<'a>(rows: &'a [Row], directory: &Directory) -> Result<List<'a>, 
     let names_none = named.iter().all(Option::is_none);
     let mut list = List::default();
     for (row, node) in rows.iter().zip(named) {
-        match node.or_else(|| reader.missing_in(&row.text)) {
-            Some(target) => list.listed.push((row, target)),
-            None => list.left_out.push(row),
+        match node.map(Ok).or_else(|| reader.missing_in(&row.text)) {
+            Some(Ok(target)) => list.listed.push((row, target)),
+            Some(Err(why)) if !names_none => return Err(refuse(row, why.into())),
+            _ => list.left_out.push(row),
         }
     }
     if names_none && let Some(first) = rows.first() {
@@ -145,7 +146,7 @@ impl Reader<'_> {
     }
 
     /// What a row has where the others have their node, unless that is a word such as "Total".
-    fn missing_in(&self, text: &str) -> Option<Target> {
+    fn missing_in(&self, text: &str) -> Option<Result<Target, &'static str>> {
         let (cells, shape) = self.split(text);
         let cell = match cells.iter().filter(|cell| !cell.is_empty()).collect::<Vec<_>>()[..] {
             [only] => only,
@@ -154,7 +155,9 @@ impl Reader<'_> {
         let is_like_a_name = cell.contains(char::is_alphabetic)
             && (has_digit(cell) || !cell.contains(char::is_uppercase))
             && !(is_heading(cell) || *cell == "total");
-        Target::parse(cell).ok().filter(|_| is_like_a_name)
+        let target = Target::parse(uncommented(cell));
+        let is_garbled = has_digit(cell) && !cell.contains(' ');
+        (is_like_a_name && (target.is_ok() || is_garbled)).then_some(target)
     }
 }
 

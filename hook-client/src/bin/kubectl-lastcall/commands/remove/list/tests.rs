@@ -96,6 +96,7 @@ fn a_list_that_could_mean_two_things_or_nothing_is_refused_with_the_cause() {
         ("name,replacement\na,b\n", "line 2, \"a,b\": it names two nodes"),
         ("name,replacement\ngone,b\n", "line 2, \"gone,b\": it mentions node b, but not"),
         ("name,replacement\n,b\n", "line 2, \",b\": it mentions node b, but not"),
+        ("a\nworker_1\n", "line 2, \"worker_1\": that is not a node's name"),
         ("keep a", "it mentions node a, but not alone"),
         ("a\nb must stay\n", "line 2, \"b must stay\": it mentions node b"),
         ("name,note\na,\"keep\nb\"\n", "line 2, \"a,\"keep\": its quote is not closed"),
