@@ -51,7 +51,7 @@ impl Affinity {
         names.next().flatten().is_some_and(|first| names.all(|name| name == Some(first)))
     }
 
-    pub(crate) fn allows<'a>(&self, name: &str, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+    pub fn allows<'a>(&self, name: &str, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         let matches = |term: &Term| {
             *term != Term::default()
                 && term.match_fields.iter().all(|one| one.is_met_by(Some(name)))

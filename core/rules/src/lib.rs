@@ -15,6 +15,7 @@ pub mod marks;
 mod member;
 pub mod node;
 pub mod node_claim;
+pub mod node_pool;
 mod nodes;
 pub mod outlook;
 pub mod peers;

@@ -135,7 +135,7 @@ impl Loss {
 
 /// `None` for a pod that was there when the node closed. A pod's time is in whole seconds, so one
 /// from the same second is taken to have been.
-fn arrival(departure: &Departure, pod: &Pod, known: Known) -> Option<Arrival> {
+pub fn arrival(departure: &Departure, pod: &Pod, known: Known) -> Option<Arrival> {
     if known.let_in {
         return Some(Arrival::Companion);
     }

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::Taint;
+use crate::departure::Way;
+
 /// Closes a node while `kubectl lastcall remove --drain` empties it.
 pub const DRAIN_TAINT: &str = "lastcall.internal/draining";
 
@@ -34,6 +37,8 @@ pub struct Remover {
     pub images: &'static [&'static str],
     /// The keys of the labels on the nodes that it manages.
     pub node_labels: &'static [&'static str],
+    /// What it leaves in a cluster whose cloud runs it out of sight.
+    pub trace: Option<Trace>,
     /// Whether it gives a node up, and picks it again later, if its taint is refused.
     pub refusable: bool,
     pub retries: Retries,
@@ -41,10 +46,21 @@ pub struct Remover {
     pub drain: Drain,
     /// The annotation with which a pod keeps it away.
     pub mark: Option<Mark>,
+    /// The annotation with which a node does, if it is `true`.
+    pub node_mark: Option<&'static str>,
     /// From this version, the deletion gate can hold its termination of a machine. Before that, it
     /// can hold only the step before its drain.
     pub held_at_termination: Option<Version>,
     pub deadline: Option<Deadline>,
+    /// The flag below whose priority it lets pods die with their node.
+    pub priority_cutoff: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trace {
+    /// By its name, in `kube-system`.
+    ConfigMap(&'static str),
+    ApiGroup(&'static str),
 }
 
 /// Which answer to its taint makes it ask again, at no cost.
@@ -82,6 +98,15 @@ pub enum Mark {
     DoNotDisrupt,
 }
 
+impl Mark {
+    pub const fn annotation(self) -> &'static str {
+        match self {
+            Self::SafeToEvict => "cluster-autoscaler.kubernetes.io/safe-to-evict",
+            Self::DoNotDisrupt => "karpenter.sh/do-not-disrupt",
+        }
+    }
+}
+
 /// When it stops waiting for a held eviction, unless it is told otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Deadline {
@@ -111,13 +136,16 @@ pub const DRAIN: Remover = Remover {
     kind: TaintKind::Draining,
     images: &[],
     node_labels: &[],
+    trace: None,
     refusable: false,
     retries: Retries::Never,
     second_look: None,
     drain: Drain::Once,
     mark: None,
+    node_mark: None,
     held_at_termination: None,
     deadline: None,
+    priority_cutoff: None,
 };
 /// Whoever deletes a node that is neither tainted nor cordoned.
 pub const DELETER: Remover = Remover { name: "whoever deleted it", drain: Drain::None, ..DRAIN };
@@ -131,6 +159,7 @@ pub const CLUSTER_AUTOSCALER: Remover = Remover {
     taints: &["ToBeDeletedByClusterAutoscaler"],
     kind: TaintKind::Terminating,
     images: &["cluster-autoscaler"],
+    trace: Some(Trace::ConfigMap("cluster-autoscaler-status")),
     retries: Retries::OnConflict,
     second_look: Some(SecondLook {
         since: (1, 26),
@@ -138,7 +167,9 @@ pub const CLUSTER_AUTOSCALER: Remover = Remover {
         no_pause: "--dynamic-node-delete-delay-after-taint-enabled",
     }),
     mark: Some(Mark::SafeToEvict),
+    node_mark: Some("cluster-autoscaler.kubernetes.io/scale-down-disabled"),
     deadline: Some(after(2, GivingUp::Reopens, "--max-pod-eviction-time")),
+    priority_cutoff: Some("--expendable-pods-priority-cutoff"),
     ..DRAINER
 };
 
@@ -147,9 +178,11 @@ pub const KARPENTER: Remover = Remover {
     taints: &["karpenter.sh/disrupted", "karpenter.sh/disruption"],
     images: &["karpenter"],
     node_labels: &["karpenter.sh/nodepool"],
+    trace: Some(Trace::ApiGroup(crate::node_claim::GROUP)),
     retries: Retries::WhenTold,
     drain: Drain::AllButTolerating,
     mark: Some(Mark::DoNotDisrupt),
+    node_mark: Some(Mark::DoNotDisrupt.annotation()),
     held_at_termination: Some((1, 10)),
     ..DRAINER
 };
@@ -245,6 +278,16 @@ pub const REMOVERS: &[Remover] = &[
 ];
 
 impl Remover {
+    /// By a part of its image's path, or by the name that it signs its events with.
+    pub fn of_program(name: &str) -> Option<&'static Self> {
+        REMOVERS.iter().find(|row| row.images.iter().any(|image| name.starts_with(image)))
+    }
+
+    /// How it begins to take a node away.
+    pub fn way(&self) -> Way {
+        self.taints.first().map_or(Way::Cordon, |key| Way::Taint(Taint::no_schedule(key, "")))
+    }
+
     /// The owner of a closing taint. The operator's lists say what follows it, so a key that was
     /// moved to another list loses its row.
     pub(crate) fn of_taint(key: &str, kind: TaintKind) -> &'static Self {
@@ -283,9 +326,7 @@ impl Program {
         let image = container.image.split('@').next()?;
         let (path, tag) = image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unzip();
         // The last part first, since a mirror's project may be named after another remover.
-        let remover = path.unwrap_or(image).rsplit('/').find_map(|part| {
-            REMOVERS.iter().find(|row| row.images.iter().any(|name| part.starts_with(name)))
-        })?;
+        let remover = path.unwrap_or(image).rsplit('/').find_map(Remover::of_program)?;
         // A shell may get the whole command line as one argument.
         let words = container.command.iter().chain(&container.args);
         let words = words.flat_map(|word| word.split_whitespace()).map(str::to_owned).collect();
@@ -324,6 +365,11 @@ impl Program {
     /// Whether it calls the cloud before the write that the deletion gate would hold.
     pub fn terminates_unasked(&self) -> bool {
         self.version().zip(self.remover.held_at_termination).is_some_and(|(has, needs)| has < needs)
+    }
+
+    /// The cutoff that its flags set, if they do.
+    pub fn priority_cutoff(&self) -> Option<i32> {
+        self.flag(self.remover.priority_cutoff?)?.parse().ok()
     }
 
     /// The table's deadline, or the one that its flags set.

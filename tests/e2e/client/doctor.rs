@@ -62,7 +62,10 @@ async fn doctor_and_the_metric_show_each_way_of_breaking_the_installation() {
     let cluster = Cluster::builder().values(json!({"maxTaintAge": "8s"})).cold().start().await;
     let patient = &Patient { auditor: cluster.user_with_role("lastcall-auditor").await, cluster };
 
-    let stuck = patient.cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create().await;
+    // A replica names only 20 on its Lease.
+    let tainted =
+        (0..50).map(|_| patient.cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create());
+    let stuck = futures::future::join_all(tainted).await;
 
     patient.is_well().await;
     the_webhook_configuration_is_deleted(patient).await;
@@ -75,9 +78,18 @@ async fn doctor_and_the_metric_show_each_way_of_breaking_the_installation() {
     patient.is_well().await;
     until("doctor warns of the stuck taint", || async {
         let report = patient.doctor(&["-o", "json"]).await.json();
-        findings(&report, "stuck-taints", "warning").contains(stuck.name())
+        let named = findings(&report, "stuck-taints", "warning");
+        stuck.iter().any(|node| named.contains(node.name()))
+            && findings(&report, "closed-nodes", "ok").contains("none")
     })
     .await;
+    for node in &stuck {
+        until("why calls the node open", || async {
+            let why = patient.cluster.lastcall(&["why", "node", node.name(), "-ojson"]).await;
+            why.json()["closed"] == false && why.stdout.contains("older than maxTaintAge")
+        })
+        .await;
+    }
     there_is_no_replica(patient).await;
 }
 

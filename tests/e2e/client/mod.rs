@@ -1,9 +1,11 @@
 //! The Rust client, `kubectl lastcall`, and the recipes that use them.
 
+mod agreement;
 mod audit;
 mod claims;
 mod clear;
 pub mod doctor;
+mod doctor_gates;
 mod drain;
 mod habits;
 mod library;
@@ -15,6 +17,7 @@ mod recipes;
 mod record;
 mod remove;
 mod scan;
+mod scan_watch;
 mod why;
 
 use std::fs::File;

@@ -43,6 +43,9 @@ async fn run(Args { command, connection, output }: Args) -> anyhow::Result<Exit>
     if output == Format::Csv && !matches!(command, Command::Audit(_)) {
         return Err(Usage("only audit writes csv; use -o json or -o yaml".into()).into());
     }
+    if output == Format::Values && !matches!(command, Command::Scan(_)) {
+        return Err(Usage("only scan writes values; use -o json or -o yaml".into()).into());
+    }
     let connect = Cluster::connect(&connection);
     match command {
         Command::Clear(args) => clear::run(&connect.await?, args, output).await,

@@ -74,6 +74,8 @@ pub enum Format {
     Yaml,
     /// Only for audit
     Csv,
+    /// Only for scan: a file for `helm install -f`
+    Values,
 }
 
 #[derive(Subcommand)]

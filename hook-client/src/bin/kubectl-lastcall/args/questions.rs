@@ -24,15 +24,15 @@ pub struct Scan {
 
 #[derive(clap::Args)]
 pub struct Why {
-    /// node/NAME or pod/NAME, which need not exist any more
+    /// node/NAME, pod/NAME, job/NAME or nodeclaim/NAME, which need not exist any more
     #[arg(value_name = "KIND/NAME")]
     pub what: String,
     /// The name, if it comes as a word of its own
     pub name: Option<String>,
-    /// The pod's namespace [default: the context's]
+    /// The namespace of the pod or Job [default: the context's]
     #[arg(short, long, value_name = "NAME", value_parser = namespace)]
     pub namespace: Option<String>,
-    /// Look for the pod in all namespaces
+    /// Look for it in all namespaces
     #[arg(short = 'A', long, conflicts_with = "namespace")]
     pub all_namespaces: bool,
 }
@@ -41,6 +41,8 @@ pub struct Why {
 pub enum Subject {
     Node(String),
     Pod(String),
+    Job(String),
+    NodeClaim(String),
 }
 
 impl Why {
@@ -54,11 +56,18 @@ impl Why {
         if !is_object_name(name) {
             return Err(format!("{name:?} is not a name. Give a pod's namespace with -n"));
         }
-        match (kind, near_matches(kind, ["node", "pod"]).first()) {
+        match (kind, near_matches(kind, ["node", "pod", "job", "nodeclaim"]).first()) {
             ("node" | "nodes" | "no", _) => Ok(Subject::Node(name.into())),
             ("pod" | "pods" | "po", _) => Ok(Subject::Pod(name.into())),
+            ("job" | "jobs" | "job.batch" | "jobs.batch", _) => Ok(Subject::Job(name.into())),
+            // kubectl prints the kind with its group.
+            _ if matches!(kind.split('.').next(), Some("nodeclaim" | "nodeclaims")) => {
+                Ok(Subject::NodeClaim(name.into()))
+            }
             (_, Some(near)) => Err(format!("{kind:?} is no kind; did you mean {near}/{name}?")),
-            (_, None) => Err(format!("it cannot explain a {kind:?}; write node/NAME or pod/NAME")),
+            (_, None) => Err(format!(
+                "it cannot explain a {kind:?}; write node/NAME, pod/NAME, job/NAME or nodeclaim/NAME"
+            )),
         }
     }
 }
@@ -105,9 +114,11 @@ mod tests {
             ("node/a", Ok(Subject::Node("a".into()))),
             ("No A", Ok(Subject::Node("a".into()))),
             ("pods web-0", Ok(Subject::Pod("web-0".into()))),
+            ("job.batch/a", Ok(Subject::Job("a".into()))),
+            ("nodeclaim.karpenter.sh/a", Ok(Subject::NodeClaim("a".into()))),
             ("nodee/a", Err("did you mean node/a?")),
             ("a", Err("node/a or pod/a")),
-            ("deployment/a", Err("node/NAME or pod/NAME")),
+            ("deployment/a", Err("job/NAME or nodeclaim/NAME")),
             ("pod/shop/web", Err("namespace with -n")),
         ] {
             let mut words = line.split(' ').map(String::from);

@@ -141,9 +141,37 @@ impl Cluster {
         &self,
         namespace: Option<&str>,
         params: ListParams,
+        keep: impl FnMut(T) -> Result<()>,
+    ) -> Result<Vec<String>> {
+        self.each_at(K::url_path(&(), namespace), &K::kind(&()), params, keep).await
+    }
+
+    /// Lists another project's resource, of which a cluster that does not define it has none.
+    pub async fn list_custom<T: DeserializeOwned>(
+        &self,
+        group: &str,
+        plural: &str,
+    ) -> Result<Vec<T>> {
+        let (path, mut items) = (format!("/apis/{group}/v1/{plural}"), Vec::new());
+        let keep = |item| {
+            items.push(item);
+            ensure!(items.len() <= MAX_LIST_ITEMS, "there are more than {MAX_LIST_ITEMS} {plural}");
+            Ok(())
+        };
+        match self.each_at(path, plural, ListParams::default(), keep).await {
+            Err(error) if code(&error) == Some(404) => Ok(Vec::new()),
+            odd => Ok(Listing { odd: odd?, items }.warn()),
+        }
+    }
+
+    async fn each_at<T: DeserializeOwned>(
+        &self,
+        path: String,
+        kind: &str,
+        params: ListParams,
         mut keep: impl FnMut(T) -> Result<()>,
     ) -> Result<Vec<String>> {
-        let request = Request::new(K::url_path(&(), namespace));
+        let request = Request::new(path);
         let fetch = |params: &ListParams| {
             let request = request.list(params);
             async { self.call(self.kube.request(request?)).await }
@@ -153,7 +181,7 @@ impl Cluster {
             item.map_or_else(
                 |odd| {
                     let has_room = oddities.len() < MAX_ODDITIES;
-                    oddities.extend(has_room.then(|| format!("{} {odd}", K::kind(&()))));
+                    oddities.extend(has_room.then(|| format!("{kind} {odd}")));
                     Ok(())
                 },
                 &mut keep,

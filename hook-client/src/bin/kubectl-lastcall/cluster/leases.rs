@@ -5,6 +5,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use lastcall_api::{MEMBER_LABEL, MemberInfo};
 use lastcall_rules::Config;
+use lastcall_rules::selector::Selector;
 
 use super::api::{Cluster, labelled};
 
@@ -50,6 +51,12 @@ impl Replicas {
     /// What is in force now.
     pub fn config(&self) -> Config {
         self.live.last().map_or_else(Config::without_lastcall, |newest| newest.info.config.clone())
+    }
+
+    /// What would be in force with enforcement on every node, or else with the chart's defaults.
+    pub fn enforcing(&self) -> Config {
+        let config = if self.live.is_empty() { Config::of_default_values() } else { self.config() };
+        Config { audit: false, enforce_on: Selector::default(), ..config }
     }
 
     /// What was published last, even if nobody stands behind it any more.

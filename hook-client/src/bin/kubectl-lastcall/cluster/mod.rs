@@ -1,7 +1,8 @@
 //! Reading and changing the cluster, for every command.
 
 mod api;
-pub mod autoscalers;
+pub mod budgets;
+pub mod caveats;
 pub mod claim;
 pub mod clearances;
 mod connection;
@@ -10,6 +11,7 @@ pub mod namespaces;
 pub mod nodes;
 mod outage;
 pub mod pods;
+pub mod removers;
 pub mod watched;
 pub mod workload;
 

@@ -76,7 +76,7 @@ pub async fn run(cluster: &Cluster, args: Audit, format: Format) -> Result<Exit>
             print_csv(&shown);
             text::caveats(&coverage).into_iter().for_each(note);
         }
-        Format::Json | Format::Yaml => {
+        Format::Json | Format::Yaml | Format::Values => {
             let figure = |(field, count): (_, Count)| {
                 (
                     field,

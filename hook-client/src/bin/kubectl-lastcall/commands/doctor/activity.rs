@@ -1,4 +1,4 @@
-//! What lastcall is holding back right now.
+//! What lastcall is holding back right now, and whether it is on record.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,11 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
 use lastcall_client::NodeClearance;
-use lastcall_rules::Config;
+use lastcall_rules::{Config, Departing, Member};
 
 use super::finding::{Check, Finding};
+use super::installation::REINSTALL;
 use crate::cluster::leases::Replicas;
-use crate::cluster::nodes::Node;
+use crate::cluster::{Cluster, code};
 use crate::history::{Entry, Kind};
 use crate::terminal::output::{counted, some_of};
 
@@ -19,26 +20,17 @@ use crate::terminal::output::{counted, some_of};
 const RECENTLY: SignedDuration = SignedDuration::from_mins(2);
 const MAX_LISTED: usize = 20;
 
-fn stuck_nodes(members: &Replicas) -> BTreeSet<&String> {
-    members.live.iter().flat_map(|member| &member.info.stuck_nodes).collect()
-}
-
 pub fn closed_nodes(
-    nodes: &Result<Vec<Node>>,
+    view: &Member,
     clearances: &[NodeClearance],
-    members: &Replicas,
     config: &Config,
+    now: Timestamp,
 ) -> Finding {
-    let check = Check("closed-nodes");
-    let nodes = match nodes {
-        Ok(nodes) => nodes,
-        Err(error) => return check.unreadable(error),
-    };
-    let stuck = stuck_nodes(members);
     let mut causes = BTreeMap::<&str, Vec<String>>::new();
-    for node in nodes.iter().filter(|node| !stuck.contains(&node.metadata.name)) {
-        if let Some(taint) = node.facts(config).taints.first() {
-            causes.entry(&node.metadata.name).or_default().push(format!("taint {}", taint.key));
+    for Departing { name, departure, .. } in view.nodes.departing(now) {
+        if (departure.enforced || departure.cleared) && departure.closes(config) {
+            let cause = departure.taint().map_or("cordon".into(), |it| format!("taint {}", it.key));
+            causes.entry(name).or_default().push(cause);
         }
     }
     let closes = |c: &&NodeClearance| c.stands() && !c.spec.taint_gate.iter().any(|g| g.advisory);
@@ -46,12 +38,14 @@ pub fn closed_nodes(
         let cause = format!("clearance {}", clearance.name_any());
         causes.entry(clearance.node()).or_default().push(cause);
     }
-    check.ok(listed(causes.iter().map(|(node, causes)| format!("{node} ({})", causes.join(", ")))))
+    Check("closed-nodes")
+        .ok(listed(causes.iter().map(|(node, causes)| format!("{node} ({})", causes.join(", ")))))
 }
 
 pub fn stuck_taints(members: &Replicas) -> Finding {
     let check = Check("stuck-taints");
-    let stuck = stuck_nodes(members);
+    let stuck =
+        members.live.iter().flat_map(|member| &member.info.stuck_nodes).collect::<BTreeSet<_>>();
     if members.live.is_empty() {
         check.skipped("only a running replica knows how long a taint has been there")
     } else if stuck.is_empty() {
@@ -113,6 +107,20 @@ pub fn held_jobs(members: &Replicas) -> Finding {
     let jobs =
         jobs.iter().map(|job| format!("{} waits for {} until {:.0}", job.node, job.pod, job.until));
     Check("held-jobs").ok(listed(jobs))
+}
+
+pub async fn record(cluster: &Cluster, now: jiff::Timestamp) -> Finding {
+    let check = Check("record");
+    let fix = format!("the replicas' logs say why; if a CRD or a right is missing, {REINSTALL}");
+    let latest = match crate::history::last_written(cluster).await {
+        Ok(latest) => latest,
+        Err(error) if code(&error).is_some() => return check.unreadable(&error),
+        Err(error) => return check.warning(crate::cluster::explain(&error), fix),
+    };
+    match latest.filter(|latest| *latest > now - 3 * lastcall_api::RECORD_HEARTBEAT) {
+        Some(latest) => check.ok(format!("last written at {latest:.0}")),
+        None => check.warning("no replica is writing it, so `audit` will have a gap", fix),
+    }
 }
 
 fn listed(items: impl ExactSizeIterator<Item = String>) -> String {

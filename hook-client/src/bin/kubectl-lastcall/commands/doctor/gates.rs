@@ -1,44 +1,86 @@
-//! Whether each gate that the replicas count on is really in the path, and suits the autoscaler.
+//! Whether each gate that the replicas count on is really in the path.
 
-use anyhow::Result;
+use humantime::format_duration;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::ResourceExt;
-use lastcall_rules::config::Gates;
+use lastcall_rules::Config;
 
 use super::finding::{Check, Finding};
-use super::installation::{Installation, REINSTALL, covers};
-use crate::cluster::autoscalers::Seen;
-use crate::cluster::{Cluster, code};
+use super::installation::{Installation, REINSTALL, covers, fails_closed};
+use crate::cluster::Cluster;
 
-pub async fn check(cluster: &Cluster, installation: &Installation, gates: &Gates) -> Vec<Finding> {
+pub const DELETION: Check = Check("deletion-gate");
+pub const LET_FINISH: Check = Check("let-finish");
+
+/// A webhook by the first part of its name, what it must cover, and whether it must fail closed.
+type Need = (&'static str, &'static str, bool);
+
+pub async fn check(
+    cluster: &Cluster,
+    installation: &Installation,
+    config: &Config,
+) -> Vec<Finding> {
     let Ok(Some(configuration)) = &installation.configuration else { return Vec::new() };
-    let registered = |check: Check, is_on: bool, resource: &str, how: String| match (
-        is_on,
-        installation.webhooks().any(|webhook| covers(webhook, resource)),
-    ) {
-        (false, _) => check.ok("off"),
-        (true, true) => check.ok(how),
-        (true, false) => {
-            check.failed(format!("it is on, but no webhook covers {resource}"), REINSTALL)
-        }
-    };
-    let limit = humantime::format_duration(gates.let_finish_limit);
+    if let Some(skew) = installation.other_release() {
+        return vec![Check("gates").skipped(skew)];
+    }
+    let gates = &config.gates;
+    // Before Kubernetes 1.28 there are none, and no webhook on nodes or claims may fail closed.
+    let has_conditions = installation.webhooks().any(|webhook| webhook.match_conditions.is_some());
+    let may_close = has_conditions && !config.audit;
+    let evictions: [Need; 2] = [
+        ("eviction", "pods/eviction", config.holds_unchecked_evictions("")),
+        ("critical-eviction", "pods/eviction", false),
+    ];
+    let mut deletion =
+        vec![("deletion", "nodeclaims/status", false), ("early-deletion", "nodes", false)];
+    let mut while_down = "fails open";
+    if may_close && config.enforce_on.selects_all() {
+        deletion.push(("bounded-deletion", "nodeclaims/status", true));
+        while_down = "fails closed until the limit";
+    }
+    deletion.extend(evictions);
+    let cordon = [("cordon", "nodes", false), evictions[0], evictions[1]];
+    let taint = [("taint", "nodes", may_close && gates.taint_strict)];
+
     let which = if gates.let_finish_jobs { "jobs and annotated pods" } else { "annotated pods" };
+    let (limit, cordon_limit) = (gates.let_finish_limit, gates.cordon_limit());
+    let on_cordons = (cordon_limit != limit)
+        .then(|| format!(", or {} after a cordon", format_duration(cordon_limit)));
+    let waits = format!(
+        "waits for {which}, for up to {}{}",
+        format_duration(limit),
+        on_cordons.unwrap_or_default()
+    );
+    let gate = |check: Check, is_on: bool, needs: &[Need], how: &str| match needs
+        .iter()
+        .find_map(|need| unmet(installation, *need))
+    {
+        _ if !is_on => check.ok("off"),
+        Some(fault) => check.failed(format!("it is on, but {fault}"), REINSTALL),
+        None => check.ok(how),
+    };
     vec![
-        registered(
-            Check("deletion-gate"),
-            gates.deletion,
-            "nodeclaims",
-            "on, for Karpenter's NodeClaims".into(),
-        ),
-        registered(
-            Check("let-finish"),
-            gates.let_finish,
-            "pods/eviction",
-            format!("waits for {which}, for up to {limit}"),
-        ),
+        gate(Check("taint-gate"), gates.taint, &taint, "on"),
+        gate(Check("cordon-gate"), gates.cordon, &cordon, "on"),
+        gate(DELETION, gates.deletion, &deletion, &format!("on, and {while_down}")),
+        gate(LET_FINISH, gates.let_finish, &evictions, &waits),
         steering(cluster, installation, &configuration.name_any(), gates.steering).await,
     ]
+}
+
+fn unmet(installation: &Installation, (name, resource, must_close): Need) -> Option<String> {
+    let name = format!("{name}.lastcall.internal");
+    match installation.webhooks().find(|webhook| webhook.name == name) {
+        None => Some(format!("its webhook {name} is missing")),
+        Some(webhook) if !covers(webhook, resource) => {
+            Some(format!("{name} does not cover {resource}"))
+        }
+        Some(webhook) if must_close && !fails_closed(webhook) => {
+            Some(format!("{name} was changed to fail open"))
+        }
+        Some(_) => None,
+    }
 }
 
 async fn steering(
@@ -60,7 +102,7 @@ async fn steering(
     let consequence = "so a pod that tolerates a closed node's taint can stay Pending";
     let resources = webhooks.iter().flat_map(|webhook| webhook.rules.iter().flatten());
     let resources: Vec<_> = resources.flat_map(|rule| rule.resources.iter().flatten()).collect();
-    if let Some(open) = ["nodes", "pods"].into_iter().find(|r| resources.iter().all(|c| c != r)) {
+    if let Some(open) = ["pods", "jobs"].into_iter().find(|r| resources.iter().all(|c| c != r)) {
         return check
             .failed(format!("no mutating webhook covers {open}, {consequence}"), REINSTALL);
     }
@@ -70,37 +112,5 @@ async fn steering(
         let fix = format!("it must be the validating webhooks' too; see {}", installation.logs());
         return check.failed(format!("its CA bundle differs, {consequence}"), fix);
     }
-    check.ok("on, for nodes and new pods")
-}
-
-pub fn autoscalers(found: &Result<Vec<Seen>>, gates: &Gates) -> Finding {
-    let check = Check("autoscalers");
-    let found = match found {
-        Ok(found) => found,
-        Err(error) => return check.unreadable(error),
-    };
-    match found.iter().find(|one| one.is_hasty()) {
-        Some(hasty) if gates.autoscaler_looks_again => check.warning(
-            format!(
-                "{hasty} does not look at a node again after its taint, and lastcall counts on that"
-            ),
-            "set taintGate.autoscalerLooksAgain=false",
-        ),
-        _ if found.is_empty() => check.ok("none runs as a Deployment here"),
-        _ => check.ok(found.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")),
-    }
-}
-
-pub async fn record(cluster: &Cluster, now: jiff::Timestamp) -> Finding {
-    let check = Check("record");
-    let fix = format!("the replicas' logs say why; if a CRD or a right is missing, {REINSTALL}");
-    let latest = match crate::history::last_written(cluster).await {
-        Ok(latest) => latest,
-        Err(error) if code(&error).is_some() => return check.unreadable(&error),
-        Err(error) => return check.warning(crate::cluster::explain(&error), fix),
-    };
-    match latest.filter(|latest| *latest > now - 3 * lastcall_api::RECORD_HEARTBEAT) {
-        Some(latest) => check.ok(format!("last written at {latest:.0}")),
-        None => check.warning("no replica is writing it, so `audit` will have a gap", fix),
-    }
+    check.ok("on")
 }

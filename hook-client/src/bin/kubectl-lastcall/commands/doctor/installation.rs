@@ -13,6 +13,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use lastcall_client::NodeClearance;
+use lastcall_rules::{Config, node_claim};
 use serde_json::json;
 
 use super::finding::{Check, Finding};
@@ -27,14 +28,40 @@ pub const REINSTALL: &str = "run `helm upgrade --install` with your values, whic
 /// right is needed only in its own namespace.
 type Right = (&'static str, &'static str, &'static str, &'static [&'static str], bool);
 
-const RIGHTS: [Right; 6] = [
-    ("", "nodes", "", &["get", "list", "watch"], false),
-    ("", "pods", "", &["get", "list", "watch"], false),
-    ("", "events", "", &["create"], false),
-    ("lastcall.internal", "nodeclearances", "", &["create", "list", "watch"], false),
-    ("lastcall.internal", "nodeclearances", "status", &["patch"], false),
-    ("coordination.k8s.io", "leases", "", &["create", "list", "update"], true),
-];
+fn rights(config: &Config) -> Vec<Right> {
+    let (gates, enforces) = (&config.gates, !config.audit);
+    let rights: [(bool, Right); 10] = [
+        (true, ("", "nodes", "", &["get", "list", "watch"], false)),
+        (enforces, ("", "nodes", "", &["patch"], false)),
+        (true, ("", "pods", "", &["get", "list", "watch"], false)),
+        (true, ("", "events", "", &["create", "patch"], false)),
+        (
+            true,
+            (
+                "lastcall.internal",
+                "nodeclearances",
+                "",
+                &["create", "get", "list", "watch", "delete"],
+                false,
+            ),
+        ),
+        (true, ("lastcall.internal", "nodeclearances", "status", &["patch"], false)),
+        (
+            true,
+            (
+                "coordination.k8s.io",
+                "leases",
+                "",
+                &["create", "get", "list", "watch", "update", "delete"],
+                true,
+            ),
+        ),
+        (gates.deletion, (node_claim::GROUP, node_claim::PLURAL, "", &["get"], false)),
+        (gates.deletion && enforces, ("", "pods", "eviction", &["create"], false)),
+        (gates.let_finish, ("", "namespaces", "", &["list", "watch"], false)),
+    ];
+    rights.into_iter().filter_map(|(is_needed, right)| is_needed.then_some(right)).collect()
+}
 
 pub struct Installation {
     /// By the API server's clock, which is closer to the members' than a laptop's is.
@@ -74,6 +101,22 @@ impl Installation {
     pub fn is_absent(&self) -> bool {
         matches!((&self.configuration, &self.deployment), (Ok(None), Ok(None)))
             && self.leases.as_ref().is_ok_and(|leases| leases.last_word().is_none())
+    }
+
+    /// What the replicas run with, or last did.
+    pub fn config(&self) -> Config {
+        let published = self.leases.as_ref().ok().and_then(Replicas::last_word);
+        published.map_or_else(Config::without_lastcall, |info| info.config.clone())
+    }
+
+    /// Why webhooks and rights cannot be checked, if the replicas may need others than are known here.
+    pub fn other_release(&self) -> Option<String> {
+        let version = &self.leases.as_ref().ok()?.last_word()?.version;
+        let known =
+            concat!(env!("CARGO_PKG_VERSION_MAJOR"), ".", env!("CARGO_PKG_VERSION_MINOR"), ".");
+        (!version.is_empty() && !version.starts_with(known)).then(|| {
+            format!("the replicas run {version}, so this needs that release of kubectl-lastcall")
+        })
     }
 
     pub fn webhooks(&self) -> impl Iterator<Item = &ValidatingWebhook> {
@@ -150,7 +193,7 @@ impl Installation {
         })
     }
 
-    pub async fn check_rbac(&self, cluster: &Cluster) -> Finding {
+    pub async fn check_rbac(&self, cluster: &Cluster, config: &Config) -> Finding {
         let check = Check("rbac");
         let pod =
             self.deployment.iter().flatten().find_map(|d| d.spec.as_ref()?.template.spec.as_ref());
@@ -158,22 +201,26 @@ impl Installation {
         let Some((namespace, account)) = self.namespace.as_ref().zip(account) else {
             return check.skipped("the Deployment, which names the ServiceAccount, was not read");
         };
+        if let Some(skew) = self.other_release() {
+            return check.skipped(skew);
+        }
         let api = &Api::<SubjectAccessReview>::all(cluster.kube.clone());
-        let reviews = RIGHTS.iter().flat_map(|&(group, resource, subresource, verbs, local)| {
-            verbs.iter().map(move |verb| async move {
-                let review = serde_json::from_value(json!({"spec": {
-                    "user": format!("system:serviceaccount:{namespace}:{account}"),
-                    "groups": ["system:authenticated", "system:serviceaccounts",
-                        format!("system:serviceaccounts:{namespace}")],
-                    "resourceAttributes": {"group": group, "resource": resource, "verb": verb,
-                        "subresource": subresource, "namespace": local.then_some(namespace)},
-                }}))?;
-                let answer = cluster.call(api.create(&PostParams::default(), &review)).await?;
-                let allowed = answer.status.is_some_and(|status| status.allowed);
-                let right = format!("{verb} {resource}/{subresource}");
-                anyhow::Ok((!allowed).then(|| right.trim_end_matches('/').to_owned()))
-            })
-        });
+        let reviews =
+            rights(config).into_iter().flat_map(|(group, resource, subresource, verbs, local)| {
+                verbs.iter().map(move |verb| async move {
+                    let review = serde_json::from_value(json!({"spec": {
+                        "user": format!("system:serviceaccount:{namespace}:{account}"),
+                        "groups": ["system:authenticated", "system:serviceaccounts",
+                            format!("system:serviceaccounts:{namespace}")],
+                        "resourceAttributes": {"group": group, "resource": resource, "verb": verb,
+                            "subresource": subresource, "namespace": local.then_some(namespace)},
+                    }}))?;
+                    let answer = cluster.call(api.create(&PostParams::default(), &review)).await?;
+                    let allowed = answer.status.is_some_and(|status| status.allowed);
+                    let right = format!("{verb} {resource}/{subresource}");
+                    anyhow::Ok((!allowed).then(|| right.trim_end_matches('/').to_owned()))
+                })
+            });
         let missing: Vec<_> = match futures::future::try_join_all(reviews).await {
             Ok(answers) => answers.into_iter().flatten().collect(),
             Err(error) => return check.unreadable(&error),
@@ -207,6 +254,10 @@ pub fn check_odd_clearances(clearances: &Result<Listing<NodeClearance>>) -> Opti
         clearances.as_ref().ok()?.oddities()?,
         "it gets no verdict; run `kubectl delete nodeclearance NAME`, and mend whatever wrote it",
     ))
+}
+
+pub fn fails_closed(webhook: &ValidatingWebhook) -> bool {
+    webhook.failure_policy.as_deref() != Some("Ignore")
 }
 
 pub fn covers(webhook: &ValidatingWebhook, resource: &str) -> bool {

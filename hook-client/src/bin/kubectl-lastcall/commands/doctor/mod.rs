@@ -5,8 +5,11 @@ mod finding;
 mod gates;
 mod installation;
 mod members;
+mod outage;
 mod path;
+mod stamps;
 mod strict;
+mod surroundings;
 
 use std::time::Duration;
 
@@ -21,8 +24,9 @@ use self::installation::Installation;
 use self::members::Members;
 use crate::args::{Doctor, Format};
 use crate::cluster::leases::Replicas;
+use crate::cluster::nodes;
+use crate::cluster::removers::Removers;
 use crate::cluster::{Cluster, Listing, explain};
-use crate::cluster::{autoscalers, nodes};
 use crate::history;
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, counted, say};
@@ -91,11 +95,12 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
         )];
         return Ok(Examination { installation, findings });
     }
+    let config = installation.config();
     let canary_namespace =
         members.last_word().map(|info| &*info.canary_namespace).filter(|n| is_object_name(n));
     let (clearances, rbac, path) = tokio::join!(
         history::clearances(cluster),
-        installation.check_rbac(cluster),
+        installation.check_rbac(cluster, &config),
         path::check(cluster, &installation, members, canary_namespace.unwrap_or("default")),
     );
     let mut findings =
@@ -103,8 +108,9 @@ async fn examine(cluster: &Cluster, namespace: Option<&str>) -> Result<Examinati
     findings.extend(installation::check_odd_clearances(&clearances));
     findings.extend(Members(members).check(&installation));
     findings.extend(path);
+    findings.extend(stamps::marking_error(&installation, members));
     if members.serving().next().is_some() {
-        findings.extend(gates::check(cluster, &installation, &members.config().gates).await);
+        findings.extend(gates::check(cluster, &installation, &config).await);
     }
     Ok(Examination { installation, findings })
 }
@@ -117,23 +123,33 @@ async fn survey(cluster: &Cluster, installation: &Installation) -> Vec<Finding> 
     if strict::is_strict(installation) {
         findings.push(strict::check(cluster, installation).await);
     }
-    let (nodes, clearances, events, autoscalers, record, spread) = tokio::join!(
+    let (nodes, clearances, events, record, spread) = tokio::join!(
         nodes::list(cluster, ListParams::default()),
         history::clearances(cluster),
         history::events(cluster, None),
-        autoscalers::deployed(cluster),
-        gates::record(cluster, installation.now),
+        activity::record(cluster, installation.now),
         installation.check_spread(cluster),
     );
-    let config = members.config();
-    let events = events.map(Listing::warn);
-    findings.extend(spread);
+    let (config, now) = (installation.config(), installation.now);
+    let removers = Removers::find(cluster, nodes.as_deref().unwrap_or_default()).await;
+    findings.extend(spread.into_iter().chain([record]));
+    findings.extend(surroundings::removers(&removers, &config));
+    findings.extend(surroundings::unseen_terminations(members));
+    match nodes {
+        Err(error) => findings.push(Check("closed-nodes").unreadable(&error)),
+        Ok(nodes) => {
+            if members.last_word().is_some() && installation.other_release().is_none() {
+                let view = stamps::view(&nodes, &config, now);
+                findings.extend(stamps::check(cluster, &view, &config, now).await);
+            }
+            let (in_force, clearances) = (members.config(), clearances.unwrap_or_default().items);
+            let view = stamps::view(&nodes, &in_force, now);
+            findings.push(activity::closed_nodes(&view, &clearances, &in_force, now));
+        }
+    }
     findings.extend([
-        record,
-        gates::autoscalers(&autoscalers, &config.gates),
-        activity::closed_nodes(&nodes, &clearances.unwrap_or_default().items, members, &config),
         activity::stuck_taints(members),
-        activity::denied_pods(&events, installation.now),
+        activity::denied_pods(&events.map(Listing::warn), now),
         activity::unplaced_pods(members),
         activity::held_jobs(members),
     ]);

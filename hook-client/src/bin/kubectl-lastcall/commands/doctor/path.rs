@@ -16,11 +16,12 @@ use serde::de::IgnoredAny;
 
 use super::finding::{Check, Finding, Status};
 use super::installation::{Installation, REINSTALL, covers};
-use super::strict;
+use super::{outage, strict};
 use crate::cluster::leases::Replicas;
 use crate::cluster::{Cluster, code, explain};
 
 pub const CANARY: Check = Check("canary");
+const WENT_PAST: &str = "a dry-run binding went past lastcall, so placements are not being checked";
 
 pub async fn check(
     cluster: &Cluster,
@@ -29,6 +30,7 @@ pub async fn check(
     canary_namespace: &str,
 ) -> Vec<Finding> {
     let mut findings = vec![configuration(installation)];
+    let is_registered = findings.iter().all(|finding| finding.status == Status::Ok);
     if let Some(service) = installation.service() {
         let (namespace, name) = (&service.namespace, &service.name);
         findings.push(trust(installation, members, &format!("{name}.{namespace}.svc")));
@@ -44,10 +46,11 @@ pub async fn check(
     let sent = send_canary(cluster, canary_namespace).await;
     let canary = canary(&sent, canary_namespace, explained);
     // A canary in a critical namespace fails open, so its answer alone does not show the blockage.
-    let is_blocking = explain(&sent).contains("failed calling webhook")
+    let is_down = canary.message.contains("failed calling webhook")
+        || (canary.message == WENT_PAST && is_registered)
         || (no_replica && canary.status != Status::Ok);
-    if is_blocking && strict::is_strict(installation) {
-        findings.push(strict::blocking(installation));
+    if is_down {
+        findings.extend(outage::blockages(installation));
     }
     findings.push(canary);
     findings
@@ -70,8 +73,7 @@ fn configuration(installation: &Installation) -> Finding {
         return check.failed(format!("{name} was edited, and does not cover {open}"), REINSTALL);
     }
     let fails = if strict::is_strict(installation) { "closed (strict)" } else { "open" };
-    let gate = if covered("nodes") { "on" } else { "off" };
-    check.ok(format!("{name}: placements fail {fails}, and the taint gate is {gate}"))
+    check.ok(format!("{name}: placements fail {fails}"))
 }
 
 fn trust(installation: &Installation, members: &Replicas, host: &str) -> Finding {
@@ -149,7 +151,7 @@ fn canary(error: &anyhow::Error, namespace: &str, explained: bool) -> Finding {
         return CANARY.skipped(answer);
     }
     let problem = if code(error) == Some(404) {
-        "a dry-run binding went past lastcall, so placements are not being checked".into()
+        WENT_PAST.into()
     } else {
         format!("a dry-run binding did not reach lastcall: {answer}")
     };

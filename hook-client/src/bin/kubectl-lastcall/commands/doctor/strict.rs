@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
 use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 
 use super::finding::{Check, Finding};
-use super::installation::Installation;
+use super::installation::{Installation, fails_closed};
 use crate::cluster::namespaces::Namespaces;
 use crate::cluster::{Cluster, labelled};
 
@@ -19,26 +18,8 @@ const ADD_ONS: &str = "kube-dns,coredns,node-local-dns,kube-proxy,aws-node,calic
     calico-typha,canal,cilium,cilium-agent,flannel,antrea,kube-router,kube-ovn-cni,ovnkube-node,\
     multus,weave-net,kindnet,konnectivity-agent";
 
-fn fails_closed(webhook: &ValidatingWebhook) -> bool {
-    webhook.failure_policy.as_deref() != Some("Ignore")
-}
-
 pub fn is_strict(installation: &Installation) -> bool {
     installation.placement_webhooks().any(fails_closed)
-}
-
-pub fn blocking(installation: &Installation) -> Finding {
-    let name = installation.configuration.iter().flatten().map(ResourceExt::name_any);
-    Check("strict").failed(
-        "strict mode is blocking pods: none outside criticalNamespaces can be placed while \
-         lastcall does not answer",
-        format!(
-            "mend the other failures, or break glass: `kubectl label namespace NAME \
-             lastcall.internal/ignore=true` frees one namespace, and `kubectl delete \
-             validatingwebhookconfiguration {}` frees all",
-            name.collect::<String>()
-        ),
-    )
 }
 
 pub async fn check(cluster: &Cluster, installation: &Installation) -> Finding {

@@ -1,27 +1,69 @@
 //! The Helm values that fit what was found. No I/O.
 
+use lastcall_rules::Config;
 use serde::Serialize;
 
 use super::risks::{AtRisk, Risk};
-use crate::cluster::autoscalers::Seen;
+use crate::cluster::caveats::{Caveat, Mend, as_value};
+use crate::cluster::removers::Removers;
 
 #[derive(Debug, Serialize)]
 pub struct Value {
-    pub set: &'static str,
+    pub set: String,
     pub why: &'static str,
 }
 
-pub fn values(autoscalers: &[Seen], at_risk: &[AtRisk]) -> Vec<Value> {
-    let has = |risk| at_risk.iter().any(|owner| owner.risks.contains(&risk));
+pub struct Facts<'a> {
+    pub is_installed: bool,
+    pub removers: &'a Removers,
+    pub at_risk: &'a [AtRisk],
+    /// An autoscaler was seen to remove a node with a pod that a second look would have found.
+    pub saw_no_second_look: bool,
+}
+
+/// What to change in `config`, and where the removers' own settings defeat the result. Values of
+/// one section come together.
+pub fn advise(facts: &Facts<'_>, mut config: Config) -> (Vec<Value>, Vec<Caveat>) {
+    let has_jobs = facts.at_risk.iter().any(|owner| owner.risks.contains(&Risk::UnprotectedJob));
+    let has_plain_jobs = facts.at_risk.iter().any(|owner| owner.has_plain_jobs);
+    let before = config.gates.clone();
+    config.gates.let_finish |= has_jobs;
+    let mut caveats = facts.removers.holes(&config);
+    caveats.extend(facts.removers.deadlines(&config));
+
+    let (mut cordon_limit, mut cutoff, mut is_hasty) = (None, None, facts.saw_no_second_look);
+    for mend in caveats.iter().filter_map(|caveat| caveat.value) {
+        match mend {
+            Mend::CordonLimit(limit) => {
+                cordon_limit = Some(limit.min(cordon_limit.unwrap_or(limit)));
+            }
+            Mend::PriorityCutoff(priority) => cutoff = cutoff.max(Some(priority)),
+            Mend::NoSecondLook => is_hasty = true,
+        }
+    }
+    let flag = |fits: bool, set: &str| fits.then(|| set.to_owned());
     let values = [
-        (true, "mode=audit", "begin by recording what would be stopped"),
+        (flag(!facts.is_installed, "mode=audit"), "Begin by recording what would be stopped."),
         (
-            autoscalers.iter().any(Seen::is_hasty),
-            "taintGate.autoscalerLooksAgain=false",
-            "your Cluster Autoscaler does not look again",
+            cutoff.map(|it| format!("priorityCutoff={it}")),
+            "Your autoscaler treats pods below this as expendable.",
         ),
-        (has(Risk::UnprotectedJob), "letFinish.enabled=true", "hold evictions for jobs"),
-        (has(Risk::UnprotectedJob), "letFinish.jobs=true", "for every job, with no annotation"),
+        (
+            flag(is_hasty, "taintGate.autoscalerLooksAgain=false"),
+            "Your autoscaler does not look at a node again after its taint.",
+        ),
+        (
+            flag(has_jobs && !before.let_finish, "letFinish.enabled=true"),
+            "Hold a job's eviction until it has finished.",
+        ),
+        (
+            flag(has_plain_jobs && !before.let_finish_jobs, "letFinish.jobs=true"),
+            "Do that for every job, with no annotation.",
+        ),
+        (
+            cordon_limit.map(|it| format!("letFinish.cordonLimit={}", as_value(it))),
+            "Stop waiting before your node upgrades give up.",
+        ),
     ];
-    values.into_iter().filter_map(|(fits, set, why)| fits.then_some(Value { set, why })).collect()
+    (values.into_iter().filter_map(|(set, why)| Some(Value { set: set?, why })).collect(), caveats)
 }

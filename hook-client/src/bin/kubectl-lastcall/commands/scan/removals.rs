@@ -1,33 +1,24 @@
 //! Tells from the changes to nodes and pods who died with each node. No I/O.
 
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use lastcall_rules::Config;
-use lastcall_rules::{Pod, TaintKind};
+use lastcall_rules::fate::Prediction;
+use lastcall_rules::taint_gate::gated_taint;
+use lastcall_rules::{Config, Nodes, Pod, Removed};
 use serde::Serialize;
 
-use crate::cluster::nodes::{Node, Taints};
+use super::remedy::{Judge, Remedy, Scene, Victim};
+use crate::cluster::nodes::Node;
 
-/// A pod that came this shortly before the taint may have been missed by the autoscaler.
-const RECENT: SignedDuration = SignedDuration::from_secs(60);
 /// The two watches are not in step, so a removal is judged this long after it was seen.
 pub const SETTLE: SignedDuration = SignedDuration::from_secs(1);
 /// A binding can be stored this long after its node has gone.
 const REMEMBERED: SignedDuration = SignedDuration::from_mins(2);
 const MAX_LISTED: usize = 10_000;
 const MAX_EVICTED_PER_NODE: usize = 1000;
-
-/// What it would have taken to save a pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Remedy {
-    Installing,
-    LetFinish,
-    /// The node had no scale-down taint, so whatever removed it has to ask.
-    Hook,
-    /// An interruption, or a drain that does what it should.
-    None,
-}
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,6 +28,8 @@ pub struct Casualty {
     pub node: String,
     /// Otherwise it died with the node.
     pub evicted: bool,
+    /// What becomes of such a pod where lastcall enforces.
+    pub prediction: Prediction,
     pub saved_by: Remedy,
 }
 
@@ -53,81 +46,83 @@ pub struct Removals {
 
 /// Kept for every running pod of the cluster, so it is small.
 struct Running {
-    owner: Option<Box<str>>,
+    /// The pod less its name and times, which the pods of one owner share.
+    shape: Rc<Pod>,
     arrived: Timestamp,
-    is_job: bool,
-    tolerates: bool,
 }
 
 #[derive(Default)]
 struct Machine {
-    /// The kind of its closing taint, and when that was first seen.
-    taint: Option<(TaintKind, Timestamp)>,
-    cordoned: bool,
-    removed: Option<Timestamp>,
-    /// False for one that only a pod has named.
-    listed: bool,
+    was_refusable: bool,
+    removed: Option<(Box<Removed>, Timestamp)>,
     /// By `namespace/name`.
     pods: HashMap<Box<str>, Running>,
-    evicted: Vec<(Box<str>, Running)>,
+    evicted: Vec<(Box<str>, Running, Timestamp)>,
     /// A pod that was counted may change again before it is collected.
     counted: Vec<Box<str>>,
     is_counted: bool,
 }
 
 pub struct Observer<'a> {
-    settings: &'a Config,
+    /// As it is in force, or in audit mode where lastcall is not installed.
+    config: Arc<Config>,
+    judge: Judge<'a>,
+    nodes: Nodes,
     machines: HashMap<Box<str>, Machine>,
+    /// A list has the pods of one owner next to each other.
+    last_shape: Rc<Pod>,
     pub removals: Removals,
 }
 
 impl<'a> Observer<'a> {
-    pub fn new(settings: &'a Config) -> Self {
-        Self { settings, machines: HashMap::new(), removals: Removals::default() }
+    pub fn new(config: Config, judge: Judge<'a>) -> Self {
+        let (config, (machines, last_shape, removals)) = (Arc::new(config), Default::default());
+        Self { nodes: Nodes::new(config.clone()), config, judge, machines, last_shape, removals }
     }
 
     pub fn node(&mut self, node: &Node, is_deleted: bool, now: Timestamp) {
-        let keys = &self.settings.taints;
-        let machine = self.machines.entry(node.metadata.name.as_str().into()).or_default();
-        if machine.is_counted && !is_deleted {
+        let (name, node) = (&*node.metadata.name, node.facts(&self.config));
+        let machine = self.machines.entry(name.into()).or_default();
+        if machine.removed.is_some() && !is_deleted {
             *machine = Machine::default();
         }
-        let involuntary = keys.involuntary.iter().find_map(|key| node.taint(key));
-        let kind = involuntary
-            .or(node.facts(self.settings).taints.first())
-            .and_then(|taint| keys.kind_of_key(&taint.key));
-        machine.taint = kind.map(|kind| (kind, machine.taint.map_or(now, |(_, since)| since)));
-        (machine.cordoned, machine.listed) = (node.spec.unschedulable, true);
-        machine.removed = is_deleted.then_some(now);
-        if machine.taint.is_none() && !machine.cordoned {
-            machine.evicted.clear();
+        let old = self.nodes.get(name);
+        machine.was_refusable |=
+            old.is_some_and(|old| gated_taint(&self.config, old, &node).is_some());
+        if node.looks_open() {
+            (machine.was_refusable, machine.evicted) = (false, Vec::new());
+        }
+        self.nodes.apply(name, node, now);
+        if is_deleted {
+            machine.removed = self.nodes.remove(name, now).map(|removed| (removed.into(), now));
         }
     }
 
-    pub fn pod(&mut self, pod: &Pod, is_deleted: bool, now: Timestamp) {
-        if pod.spec.node_name.is_empty() {
-            return;
-        }
+    /// `is_news` is false for a pod that comes in a list, and so may have been there for long.
+    pub fn pod(&mut self, pod: Pod, is_deleted: bool, is_news: bool, now: Timestamp) {
         let machine = self.machines.entry(pod.spec.node_name.as_str().into()).or_default();
         let name: Box<str> = pod.id().to_string().into();
-        let is_stopping = is_deleted || pod.metadata.deletion_timestamp.is_some();
-        if !is_stopping && self.settings.workload.is_workload(pod, now) {
-            let mut keys =
-                self.settings.taints.terminating.iter().chain(&self.settings.taints.draining);
-            let running = Running {
-                owner: pod.owner().map(Box::from),
-                arrived: pod.arrived_at().unwrap_or(now),
-                is_job: pod.runs_to_completion(),
-                tolerates: keys.any(|key| pod.tolerates(key, None, "NoSchedule")),
-            };
+        let is_stopping = is_deleted || pod.is_terminating();
+        if !is_stopping && self.config.workload.is_workload(&pod, now) {
+            // The pod's own time is in whole seconds, which is too coarse for a race.
+            let known = machine.pods.get(&name).map(|it| it.arrived);
+            let arrived = known.or(pod.arrived_at().filter(|_| !is_news)).unwrap_or(now);
+            let shape = shape_of(pod);
+            if *self.last_shape != shape {
+                self.last_shape = Rc::new(shape);
+            }
             if !machine.counted.contains(&name) {
-                machine.pods.insert(name, running);
+                machine.pods.insert(name, Running { shape: self.last_shape.clone(), arrived });
             }
         } else if let Some(running) = machine.pods.remove(&name) {
-            let is_draining = machine.taint.is_some() || machine.cordoned;
+            let node = self
+                .nodes
+                .get(&pod.spec.node_name)
+                .or(machine.removed.as_ref().map(|it| &it.0.node));
+            let is_draining = node.is_some_and(|node| !node.looks_open());
             let has_room = machine.evicted.len() < MAX_EVICTED_PER_NODE;
             if is_stopping && !pod.is_finished() && is_draining && has_room {
-                machine.evicted.push((name, running));
+                machine.evicted.push((name, running, now));
             }
         }
     }
@@ -141,28 +136,35 @@ impl<'a> Observer<'a> {
     pub fn settle(&mut self, now: Timestamp) -> Vec<Casualty> {
         let mut news = Vec::new();
         for (node, machine) in &mut self.machines {
-            if machine.removed.is_none_or(|removed| now.duration_since(removed) < SETTLE) {
+            let Some((removed, at)) =
+                machine.removed.as_ref().filter(|(_, at)| now.duration_since(*at) >= SETTLE)
+            else {
                 continue;
-            }
+            };
             self.removals.nodes_removed +=
                 usize::from(!std::mem::replace(&mut machine.is_counted, true));
-            let lost = machine.pods.drain().map(|pod| (pod, false));
-            for ((name, pod), evicted) in
-                lost.chain(machine.evicted.drain(..).map(|pod| (pod, true)))
-            {
+            let lost = machine.pods.drain().map(|(name, pod)| (name, pod.victim(false, *at)));
+            let evicted =
+                machine.evicted.drain(..).map(|(name, pod, at)| (name, pod.victim(true, at)));
+            let (names, pods): (Vec<_>, Vec<_>) = lost.chain(evicted).unzip();
+            let scene = Scene { removed, was_refusable: machine.was_refusable, pods: &pods };
+            for (name, victim) in names.iter().zip(&pods) {
+                let (prediction, saved_by) = self.judge.rule(&scene, victim);
+                let (pod, owner, node) = (name.to_string(), victim.pod.owner(), node.to_string());
                 news.push(Casualty {
-                    pod: name.to_string(),
-                    saved_by: remedy(&pod, machine.taint, evicted),
-                    owner: pod.owner.map(String::from),
-                    node: node.to_string(),
-                    evicted,
+                    pod,
+                    owner,
+                    node,
+                    evicted: victim.evicted,
+                    prediction,
+                    saved_by,
                 });
-                machine.counted.push(name);
             }
+            machine.counted.extend(names);
         }
-        self.machines.retain(|_, machine| match machine.removed {
-            Some(removed) => now.duration_since(removed) < REMEMBERED,
-            None => machine.listed || !machine.pods.is_empty(),
+        self.machines.retain(|name, machine| match machine.removed {
+            Some((_, at)) => now.duration_since(at) < REMEMBERED,
+            None => self.nodes.get(name).is_some() || !machine.pods.is_empty(),
         });
         let removals = &mut self.removals;
         for casualty in &news {
@@ -175,20 +177,25 @@ impl<'a> Observer<'a> {
     }
 }
 
-fn remedy(pod: &Running, taint: Option<(TaintKind, Timestamp)>, evicted: bool) -> Remedy {
-    match taint {
-        Some((TaintKind::Involuntary, _)) => Remedy::None,
-        _ if evicted && pod.is_job => Remedy::LetFinish,
-        _ if evicted => Remedy::None,
-        Some((_, since)) if since.duration_since(pod.arrived) <= RECENT => Remedy::Installing,
-        Some((TaintKind::Draining, _)) if pod.is_job && pod.tolerates => Remedy::Installing,
-        Some(_) => Remedy::None,
-        None => Remedy::Hook,
+fn shape_of(pod: Pod) -> Pod {
+    let mut pod = pod.slimmed();
+    let Pod { metadata, spec, status } = &mut pod;
+    (metadata.name, metadata.uid, metadata.resource_version, spec.node_name) = Default::default();
+    (metadata.creation_timestamp, status.start_time, status.conditions) = Default::default();
+    pod
+}
+
+impl Running {
+    fn victim(self, evicted: bool, at: Timestamp) -> Victim {
+        let mut pod = Rc::unwrap_or_clone(self.shape);
+        pod.metadata.creation_timestamp = Some(self.arrived);
+        Victim { pod, evicted, at }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use lastcall_rules::removers::{CLUSTER_AUTOSCALER, KARPENTER};
     use serde_json::{from_value, json};
 
     use super::*;
@@ -199,49 +206,66 @@ mod tests {
 
     #[test]
     fn each_pod_that_goes_with_a_node_is_counted_once_with_what_would_have_saved_it() {
-        let (scale_down, spot) =
-            ("karpenter.sh/disrupted", "aws-node-termination-handler/spot-itn");
-        let settings = Config::default();
+        use Remedy::{Hook, Installing, LetFinish, NoSecondLook};
+        let (drains, looks_again) = (KARPENTER.taints[0], CLUSTER_AUTOSCALER.taints[0]);
+        let spot = "aws-node-termination-handler/spot-itn";
         // The taint comes at 1000 s and the node goes at 1010 s. A pod may end at 1005 s.
-        for (taint, arrived, policy, end, expected) in [
-            (scale_down, 995, "Always", "", Some((false, Remedy::Installing))),
-            (scale_down, 1020, "Always", "", Some((false, Remedy::Installing))),
-            (scale_down, 10, "Always", "", Some((false, Remedy::None))),
-            (scale_down, 10, "Never", "evicted", Some((true, Remedy::LetFinish))),
-            (scale_down, 10, "Always", "evicted", Some((true, Remedy::None))),
-            (scale_down, 995, "Never", "Succeeded", None),
-            (spot, 995, "Never", "", Some((false, Remedy::None))),
-            ("other", 995, "Never", "", Some((false, Remedy::Hook))),
-            ("other", 995, "Never", "evicted", None),
+        for (taint, enforced, arrived, policy, end, expected) in [
+            (drains, false, 997, "Always", "", Some((false, Installing))),
+            (drains, false, 1020, "Always", "", Some((false, Installing))),
+            (drains, true, 1020, "Always", "", Some((false, Remedy::None))),
+            (drains, false, 10, "Always", "", Some((false, Remedy::None))),
+            (drains, false, 10, "Never", "evicted", Some((true, LetFinish))),
+            (drains, true, 10, "Never", "evicted", Some((true, LetFinish))),
+            (drains, false, 10, "Always", "evicted", Some((true, Remedy::None))),
+            (drains, false, 995, "Never", "Succeeded", None),
+            (looks_again, false, 995, "Always", "", Some((false, NoSecondLook))),
+            (looks_again, false, 10, "Always", "", Some((false, Remedy::None))),
+            (spot, false, 995, "Never", "", Some((false, Remedy::None))),
+            (spot, false, 995, "Never", "evicted", Some((true, Remedy::None))),
+            ("other", false, 995, "Never", "", Some((false, Hook))),
+            ("other", false, 995, "Never", "evicted", None),
         ] {
-            let taints = json!([{"key": taint, "effect": "NoSchedule"}]);
-            let node =
-                from_value(json!({"metadata": {"name": "a"}, "spec": {"taints": taints}})).unwrap();
+            let node = |taints| {
+                from_value(json!({"metadata": {"name": "a"}, "spec": {"taints": taints}})).unwrap()
+            };
+            let tainted = node(json!([{"key": taint, "effect": "NoSchedule"}]));
             let mut pod: Pod = from_value(json!({
                 "metadata": {"name": "p", "creationTimestamp": at(arrived)},
                 "spec": {"nodeName": "a", "restartPolicy": policy},
+                "status": {"phase": "Running"},
             }))
             .unwrap();
-            let mut observer = Observer::new(&settings);
+            let (config, (removers, namespaces)) =
+                (Config::of_default_values(), Default::default());
+            let judge = Judge::new(config.clone(), &removers, &namespaces);
+            let mut observer = Observer::new(Config { audit: !enforced, ..config }, judge);
+            observer.node(&node(json!([])), false, at(0));
             if arrived < 1000 {
-                observer.pod(&pod, false, at(arrived));
+                observer.pod(pod.clone(), false, true, at(arrived));
             }
-            observer.node(&node, false, at(1000));
-            if !end.is_empty() {
+            observer.node(&tainted, false, at(1000));
+            if end == "Succeeded" {
                 pod.status.phase = end.into();
-                observer.pod(&pod, end == "evicted", at(1005));
             }
-            observer.node(&node, true, at(1010));
+            if !end.is_empty() {
+                observer.pod(pod.clone(), end == "evicted", true, at(1005));
+            }
+            observer.node(&tainted, true, at(1010));
             for second in [1011, 1020, 1030] {
                 observer.settle(at(second));
                 if end.is_empty() {
-                    observer.pod(&pod, false, at(second));
+                    observer.pod(pod.clone(), false, true, at(second));
                 }
             }
 
             let found: Vec<_> =
                 observer.removals.pods.iter().map(|one| (one.evicted, one.saved_by)).collect();
-            assert_eq!(found, Vec::from_iter(expected), "{taint} {arrived} {policy} {end}");
+            assert_eq!(
+                found,
+                Vec::from_iter(expected),
+                "{taint} {enforced} {arrived} {policy} {end}"
+            );
             assert_eq!(observer.removals.nodes_removed, 1);
         }
     }

@@ -4,19 +4,28 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::advice;
+use super::delayers::Delayer;
 use super::removals::Removals;
 use super::risks::AtRisk;
-use super::surroundings::Delayer;
-use crate::cluster::autoscalers::Seen;
+use crate::cluster::caveats::Caveat;
 use crate::cluster::explain;
+use crate::cluster::removers::Seen;
 
 /// A part that could not be read is `None`, and has a note.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub autoscalers: Option<Vec<Seen>>,
+    /// The other removers, which nothing can turn back from a node.
+    pub drainers: Option<Vec<Seen>>,
     pub pods: Option<usize>,
     pub at_risk: Option<Vec<AtRisk>>,
+    /// Of running jobs that a drain would kill now.
+    pub work_hours_at_risk: Option<f64>,
+    /// With the values below.
+    pub caveats: Vec<Caveat>,
+    /// The pools whose machines the cloud may take away.
+    pub spot_pools: Vec<String>,
     pub webhooks: Option<Vec<Delayer>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub watched: Option<Removals>,

@@ -1,22 +1,27 @@
 //! The scan as people read it.
 
-use super::removals::{Casualty, Remedy, Removals};
+use lastcall_rules::TaintKind;
+use lastcall_rules::removers::Drain;
+
+use super::remedy::Remedy;
+use super::removals::{Casualty, Removals};
 use super::report::Report;
 use super::risks::AtRisk;
-use crate::cluster::autoscalers::Seen;
+use crate::cluster::removers::Seen;
 use crate::terminal::output::{self, counted, note, say};
 
 const OWNERS_SHOWN: usize = 20;
 const UNKNOWN: &str = "  unknown: see the note below";
 
 pub fn print_findings(report: &Report) {
-    say("Autoscalers");
-    match report.autoscalers.as_deref() {
-        None => say(UNKNOWN),
-        Some([]) => say(
-            "  None can be seen. Your cloud may run one out of sight, and --watch shows what it does.",
+    say("What removes nodes here");
+    let seen: Vec<_> = report.autoscalers.iter().chain(&report.drainers).flatten().collect();
+    match seen[..] {
+        [] if report.autoscalers.is_none() => say(UNKNOWN),
+        [] => say(
+            "  Nothing can be seen. Your cloud may run an autoscaler out of sight, and --watch shows what it does.",
         ),
-        Some(all) => all.iter().for_each(|one| say(format!("  {one} {}.", habit(one)))),
+        _ => seen.iter().for_each(|one| say(format!("  {one} {}.", habit(one)))),
     }
     say("");
     say("Workloads at risk");
@@ -44,29 +49,36 @@ pub fn print_findings(report: &Report) {
     }
 }
 
-fn habit(autoscaler: &Seen) -> &'static str {
-    match (&autoscaler.remover.second_look, autoscaler.looks_again()) {
-        (None, _) => {
-            "does not look again. It drains what it finds, except pods that tolerate its taint"
+fn habit(seen: &Seen) -> String {
+    let remover = seen.remover;
+    match (&remover.second_look, seen.looks_again(), remover.drain) {
+        _ if remover.kind == TaintKind::Involuntary => "drains machines that the cloud takes away, which nothing can hold",
+        (Some(_), Some(true), _) => "looks again after its taint, so it misses only pods that land later",
+        (Some(_), Some(false), _) => "does not look again after its taint, so any new pod can die with its node",
+        (Some(look), None, _) => {
+            let (major, minor) = look.since;
+            return format!("looks again after its taint if it is {major}.{minor} or later, which cannot be seen from here");
         }
-        (_, Some(true)) => "looks again after its taint, so it misses only pods that land later",
-        (_, Some(false)) => {
-            "does not look again after its taint, so any new pod can die with its node"
-        }
-        (_, None) => {
-            "looks again after its taint if it is 1.26 or later, which cannot be seen from here"
-        }
+        (None, _, Drain::AllButTolerating) => "drains what it finds, except pods that tolerate its taint",
+        (None, ..) if remover.taints.is_empty() => "cordons a node and evicts the pods that it finds, so a later one dies with the node",
+        (None, ..) => "taints a node and evicts the pods that it finds, so a later one dies with the node",
     }
+    .into()
 }
 
 fn print_owners(owners: &[AtRisk], pods: usize) {
     let at_risk: usize = owners.iter().map(|owner| owner.pods).sum();
-    say(format!("  {at_risk} of {}:", counted(pods, "pod")));
+    let hours = owners.iter().fold(0.0, |sum, owner| sum + owner.work_hours);
+    say(format!(
+        "  {at_risk} of {}. Draining every node now would throw away {hours:.1} hours of running work.",
+        counted(pods, "pod")
+    ));
     let rows = owners.iter().take(OWNERS_SHOWN).map(|row| {
         let risks: Vec<_> = row.risks.iter().map(|risk| risk.words()).collect();
-        [format!("  {}", row.namespace), row.owner.clone(), row.pods.to_string(), risks.join("; ")]
+        let (pods, hours) = (row.pods.to_string(), format!("{:.1}", row.work_hours));
+        [format!("  {}", row.namespace), row.owner.clone(), pods, hours, risks.join("; ")]
     });
-    output::table(["  NAMESPACE", "OWNER", "PODS", "WHY"], rows);
+    output::table(["  NAMESPACE", "OWNER", "PODS", "HOURS", "WHY"], rows);
     if owners.len() > OWNERS_SHOWN {
         say(format!(
             "  and {}, which -o json lists",
@@ -79,6 +91,9 @@ fn remedy(remedy: Remedy) -> &'static str {
     match remedy {
         Remedy::Installing => "lastcall would have saved",
         Remedy::LetFinish => "lastcall with letFinish.jobs would have saved",
+        Remedy::NoSecondLook => {
+            "lastcall with taintGate.autoscalerLooksAgain=false would have saved"
+        }
         Remedy::Hook => "had the remover asked first, lastcall would have saved",
         Remedy::None => "lastcall would not have saved",
     }
@@ -101,9 +116,46 @@ pub fn print_conclusion(report: &Report) {
             say(format!("  {} {count}", remedy(*how)));
         }
     }
+    if caveats(report).next().is_some() {
+        say("");
+        say("Settings that defeat lastcall");
+        caveats(report).for_each(|caveat| say(format!("  {caveat}")));
+    }
     say("");
-    say("Helm values for this cluster");
+    say("Helm values for this cluster, which -o values prints as a file");
+    if report.values.is_empty() {
+        say("  None needs to change.");
+    }
     for value in &report.values {
         say(format!("  --set {:38} # {}", value.set, value.why));
+    }
+}
+
+fn caveats(report: &Report) -> impl Iterator<Item = String> {
+    let spot = report.spot_pools.iter().map(|pool| {
+        format!(
+            "NodePool {pool} asks for spot machines. Nothing is held when the cloud takes one away."
+        )
+    });
+    report.caveats.iter().map(|it| format!("{}. To mend that, {}.", it.problem, it.fix)).chain(spot)
+}
+
+pub fn print_values_file(report: &Report) {
+    say("# Values for lastcall's chart, from `kubectl lastcall scan`. Pass them to Helm with -f.");
+    let unread = report.notes.iter().map(|note| format!("This may be incomplete: {note}"));
+    caveats(report).chain(unread).for_each(|remark| say(format!("# {remark}")));
+    let mut open_section = "";
+    for value in &report.values {
+        let (path, setting) = value.set.split_once('=').unwrap_or_default();
+        let (section, key) = path.split_once('.').unwrap_or(("", path));
+        if section.is_empty() || std::mem::replace(&mut open_section, section) != section {
+            say("");
+            if !section.is_empty() {
+                say(format!("{section}:"));
+            }
+        }
+        let indent = if section.is_empty() { "" } else { "  " };
+        say(format!("{indent}# {}", value.why));
+        say(format!("{indent}{key}: {setting}"));
     }
 }

@@ -11,6 +11,7 @@ use lastcall_rules::Config;
 use serde::Deserialize;
 use tokio::time::{Instant, interval, sleep, sleep_until};
 
+use super::remedy::Judge;
 use super::removals::{Observer, Removals, SETTLE};
 use super::text;
 use crate::cluster::Cluster;
@@ -27,18 +28,20 @@ const TICK: Duration = Duration::from_millis(250);
 pub async fn follow(
     cluster: &Cluster,
     namespace: Option<&str>,
-    settings: &Config,
+    config: Config,
+    judge: Judge<'_>,
     duration: Duration,
 ) -> Result<Removals> {
     let mut nodes = watched::all::<core::Node>(cluster, None, "");
     let mut pods = watched::all::<core::Pod>(cluster, namespace, "spec.nodeName!=");
-    let (mut observer, mut progress) = (Observer::new(settings), Progress::default());
+    let (mut observer, mut progress) = (Observer::new(config, judge), Progress::default());
     let (interrupt, mut ticks) = (Interrupt::catch()?, interval(TICK));
     let (deadline, mut lists_done, mut has_warned) = (Instant::now() + duration, 0, false);
     let mut end = std::pin::pin!(async {
         drop(interrupt.or(sleep_until(deadline)).await);
         sleep(SETTLE.unsigned_abs()).await;
     });
+    let mut are_pods_listed = false;
     let forbidden = "--watch needs to list and watch nodes and pods";
     loop {
         let (event, is_node) = tokio::select! {
@@ -61,12 +64,14 @@ pub async fn follow(
             Some(Event::Delete(object)) => (object, true),
             Some(Event::InitDone) => {
                 lists_done += 1;
+                are_pods_listed |= !is_node;
                 continue;
             }
             Some(Event::Init) | None if lists_done < 2 => continue,
             other => {
                 if !is_node && other.is_some() {
                     observer.forget_pods();
+                    are_pods_listed = false;
                 }
                 if !std::mem::replace(&mut has_warned, true) {
                     note("warning: a watch was interrupted, so some removals may be missed");
@@ -75,7 +80,7 @@ pub async fn follow(
             }
         };
         if !is_node {
-            observer.pod(&NodePod::from(object).pod, is_deleted, Timestamp::now());
+            observer.pod(NodePod::from(object).pod, is_deleted, are_pods_listed, Timestamp::now());
         } else if let Ok(node) = Node::deserialize(object) {
             observer.node(&node, is_deleted, Timestamp::now());
         }

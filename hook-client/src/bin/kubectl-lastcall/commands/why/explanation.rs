@@ -1,31 +1,52 @@
 //! An explanation, and what it draws on.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use jiff::Timestamp;
-use lastcall_api::MemberInfo;
+use lastcall_rules::Config;
+use lastcall_rules::identity::near_matches;
 use serde::Serialize;
 
-use crate::cluster::explain;
-use crate::history::{Entry, History};
+use crate::cluster::leases::Replicas;
+use crate::cluster::namespaces::Namespaces;
+use crate::cluster::{Cluster, explain};
+use crate::history::{Entry, Filter, History};
 
 #[derive(Default, Serialize)]
 pub struct Explanation {
     /// `None` if it could not be read.
     pub exists: Option<bool>,
+    /// Whether lastcall keeps workload off the node, or off the pod's node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub closed: Option<bool>,
     /// Sentences, the answer first.
     pub reasons: Vec<String>,
+    /// Those that a removal concerns.
+    pub pods: Vec<PodOutlook>,
     pub entries: Vec<Entry>,
     /// What could not be read.
-    pub notes: Vec<String>,
+    pub notes: BTreeSet<String>,
 }
 
-/// What every explanation draws on.
-pub struct Context {
-    pub history: History,
-    pub clearances: Vec<lastcall_client::NodeClearance>,
-    pub members: Vec<MemberInfo>,
-    pub settings: lastcall_rules::Config,
-    pub namespaces: crate::cluster::namespaces::Namespaces,
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodOutlook {
+    pub pod: String,
+    pub outlook: &'static str,
+    pub eviction_held: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<Timestamp>,
+    /// The disruption budgets that refuse its eviction now.
+    pub budgets: Vec<String>,
+}
+
+pub struct Context<'a> {
+    pub cluster: &'a Cluster,
+    pub replicas: Replicas,
+    /// As it is in force.
+    pub config: Config,
+    pub namespaces: Namespaces,
     pub now: Timestamp,
 }
 
@@ -35,47 +56,20 @@ impl Explanation {
     }
 
     pub fn noting<T>(&mut self, read: Result<T>) -> Option<T> {
-        read.map_err(|error| self.notes.push(explain(&error))).ok()
-    }
-}
-
-impl Context {
-    pub fn of_node<'a>(&'a self, node: &'a str) -> impl DoubleEndedIterator<Item = &'a Entry> {
-        self.history.entries.iter().filter(move |entry| *entry.node == *node)
+        read.map_err(|error| self.notes.insert(explain(&error))).ok()
     }
 
-    /// "the scale-down of node a, which X began", for the last one before this time.
-    pub fn scale_down(&self, node: &str, before: Timestamp) -> String {
-        let earlier = || self.of_node(node).rev().filter(|entry| entry.time <= before);
-        let who =
-            earlier().filter(|entry| entry.is_verdict()).find_map(|entry| entry.requester.as_ref());
-        match (who, earlier().find_map(|entry| entry.taint.as_ref())) {
-            (Some(who), Some(taint)) => {
-                format!("the scale-down of node {node}, which {who} began with taint {taint}")
-            }
-            (Some(who), None) => format!("the scale-down of node {node}, which {who} began"),
-            (None, Some(taint)) => {
-                format!("the removal of node {node}, which began with taint {taint}")
-            }
-            (None, None) => {
-                format!("the removal of node {node}, about which nobody asked lastcall")
-            }
-        }
-    }
-
-    /// "lastcall has nothing to do with it", as far as that can be known.
-    pub fn not_involved(&self) -> String {
-        match self.history.coverage.since.filter(|_| self.history.coverage.complete) {
-            Some(since) => format!("lastcall has nothing to do with it: its record, back to {since:.0}, does not name it."),
-            None => "lastcall has nothing to do with it as far as is known, but there is no whole record.".into(),
-        }
+    pub async fn history(&mut self, cluster: &Cluster, filter: Filter) -> History {
+        let history = History::read(cluster, &filter).await;
+        let unread = history.sources.all().into_iter().filter(|(_, source)| !source.readable);
+        self.notes.extend(unread.filter_map(|(_, source)| source.note.clone()));
+        history
     }
 }
 
 /// " Did you mean a or b?", or nothing.
 pub fn hint<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let known: std::collections::BTreeSet<&str> = known.into_iter().collect();
-    match &lastcall_rules::identity::near_matches(typed, known)[..] {
+    match &near_matches(typed, known.into_iter().collect::<BTreeSet<_>>())[..] {
         [] => String::new(),
         near => format!(" Did you mean {}?", near.join(" or ")),
     }

@@ -1,9 +1,13 @@
-//! `why`: what lastcall has to do with one node or pod, which need not exist any more.
+//! `why`: what stands in the way of a node, or what became of a pod. Neither need exist any more.
 
+mod closure;
 mod explanation;
-mod holds;
 mod node;
+mod obstacles;
+mod past;
+mod pending;
 mod pod;
+mod situation;
 
 use anyhow::Result;
 
@@ -11,7 +15,8 @@ use self::explanation::{Context, Explanation};
 use crate::args::{Format, Subject, Why};
 use crate::cluster::Cluster;
 use crate::cluster::leases::Replicas;
-use crate::history::{self, History};
+use crate::cluster::namespaces::Namespaces;
+use crate::history;
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, note, say};
 
@@ -19,26 +24,19 @@ const ENTRIES_SHOWN: usize = 20;
 
 pub async fn run(cluster: &Cluster, subject: Subject, args: &Why, format: Format) -> Result<Exit> {
     let (now, mut explanation) = (cluster.server_time().await?, Explanation::default());
-    let everything = history::Filter::default();
-    let (history, leases) =
-        tokio::join!(History::read(cluster, &everything), Replicas::read(cluster, None));
-    let leases = explanation.noting(leases).unwrap_or_default();
-    let unread = history.sources.all().into_iter().filter(|(_, source)| !source.readable);
-    explanation.notes.extend(unread.filter_map(|(_, source)| source.note.clone()));
-    let members = leases.live.iter().map(|it| it.info.clone()).collect();
-    let namespaces = crate::cluster::namespaces::Namespaces::read(cluster).await;
-    let clearances = history::clearances(cluster).await.unwrap_or_default().items;
-    let context =
-        Context { history, clearances, members, namespaces, settings: leases.config(), now };
+    let (replicas, namespaces) =
+        tokio::join!(Replicas::read(cluster, None), Namespaces::read(cluster));
+    let replicas = explanation.noting(replicas).unwrap_or_default();
+    let context = &Context { cluster, config: replicas.config(), replicas, namespaces, now };
 
+    let own = || cluster.kube.default_namespace();
+    let namespace = (!args.all_namespaces).then(|| args.namespace.as_deref().unwrap_or_else(own));
+    let into = &mut explanation;
     match subject {
-        Subject::Node(name) => node::explain(cluster, &context, &name, &mut explanation).await,
-        Subject::Pod(name) => {
-            let own = || cluster.kube.default_namespace();
-            let namespace =
-                (!args.all_namespaces).then(|| args.namespace.as_deref().unwrap_or_else(own));
-            pod::explain(cluster, &context, namespace, &name, &mut explanation).await?;
-        }
+        Subject::Node(name) => Box::pin(node::explain(context, &name, into)).await,
+        Subject::NodeClaim(name) => Box::pin(node::explain_claim(context, &name, into)).await,
+        Subject::Pod(name) => Box::pin(pod::explain(context, namespace, &name, into)).await?,
+        Subject::Job(name) => Box::pin(pod::explain_job(context, namespace, &name, into)).await?,
     }
     let older = explanation.entries.len().saturating_sub(ENTRIES_SHOWN);
     explanation.entries.drain(..older);

@@ -1,137 +1,194 @@
 //! Why a node is closed, will not go, or went.
 
-use jiff::Timestamp;
-use kube::ResourceExt;
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1 as core;
 use kube::api::ListParams;
-use lastcall_api::{ClearanceKind, seconds};
-use lastcall_rules::Pod;
+use lastcall_rules::node_claim::{GROUP, NodeClaim, PLURAL};
+use lastcall_rules::removers::Remover;
+use serde::Deserialize;
+use serde_json::Value;
 
 use super::explanation::{Context, Explanation, hint};
-use super::holds;
-use crate::cluster::Cluster;
+use super::obstacles::Obstacle;
+use super::situation::Situation;
+use super::{closure, past};
+use crate::cluster::caveats::departure_by;
 use crate::cluster::nodes::{self, Node};
-use crate::cluster::pods;
-use crate::history::Kind;
+use crate::cluster::removers::Removers;
+use crate::history::{Filter, History, Kind};
 use crate::terminal::output::counted;
 
 const PODS_SHOWN: usize = 250;
+const EVENTS_SHOWN: usize = 3;
 
-pub async fn explain(cluster: &Cluster, context: &Context, name: &str, into: &mut Explanation) {
-    into.entries = context.of_node(name).cloned().collect();
-    let read = into.noting(nodes::get(cluster, name).await);
+pub async fn explain(context: &Context<'_>, name: &str, into: &mut Explanation) {
+    let cluster = context.cluster;
+    let history =
+        into.history(cluster, Filter { node: Some(name.into()), ..Filter::default() }).await;
+    into.entries.clone_from(&history.entries);
+    let read = into.noting(cluster.get::<core::Node, Value>(None, name).await);
     into.exists = read.as_ref().map(Option::is_some);
-    let Some(node) = read.flatten() else { return absent(cluster, context, name, into).await };
+    let Some(object) = read.flatten() else { return absent(context, name, &history, into).await };
+    let Some(node) = into.noting(Node::deserialize(&object).map_err(Into::into)) else { return };
 
-    let closures = closures(context, &node);
-    let is_cordoned = node.spec.unschedulable;
-    let refusal = context.of_node(name).rfind(|entry| entry.is_verdict());
-    let refusal = refusal.filter(|entry| entry.kind == Kind::ScaleDownAborted && !entry.advisory);
-    let is_going = !closures.is_empty() || is_cordoned || refusal.is_some();
-    if closures.is_empty() {
-        let cordon = if is_cordoned { " It is cordoned, which does not close it." } else { "" };
-        into.add(format!("Node {name} is open, so lastcall keeps no pod off it.{cordon}"));
-    }
-    into.reasons.extend(closures);
-    if let Some(refusal) = refusal {
+    let situation = Situation::read(context, node, into).await;
+    into.closed = Some(situation.is_closed());
+    into.reasons.extend(closure::describe(context, &situation));
+    let said_before = into.reasons.len();
+    let verdict = history.entries.iter().rfind(|entry| entry.is_verdict());
+    if let Some(abort) = verdict.filter(|it| it.kind == Kind::ScaleDownAborted && !it.advisory) {
         into.add(format!(
             "Its last scale-down was aborted at {:.0}: {}.",
-            refusal.time, refusal.message
+            abort.time, abort.message
         ));
     }
-    if let Some(claim) = crate::cluster::claim::describe(&node) {
-        into.add(claim);
+    match &situation.departure {
+        Some(departure) if situation.pods.is_some() => {
+            let outlooks = situation.outlooks(context, departure).into_iter();
+            let all = outlooks
+                .filter_map(|(pod, outlook)| Obstacle::of(&situation, departure, pod, outlook));
+            let (blocking, others): (Vec<_>, Vec<_>) = all.partition(Obstacle::blocks);
+            into.add(match blocking.len() {
+                0 => "No pod holds it, so it waits only for whatever is removing it.".into(),
+                count => format!("It is held by {}:", counted(count, "pod")),
+            });
+            list(blocking, into);
+            if !others.is_empty() {
+                into.add("Its other workload is not in the way:");
+            }
+            list(others, into);
+        }
+        Some(_) => {}
+        None => deterrents(context, &situation, &object["metadata"]["annotations"], into).await,
     }
-    if !is_going {
-        return into.add(
+    removers_say(context, name, into).await;
+    if situation.departure.is_none() && into.reasons.len() == said_before {
+        into.add(
             "Nothing is removing it that lastcall knows of, so lastcall has nothing to do with it.",
         );
     }
-    let Some(pods) = into.noting(pods::on_node(cluster, name).await) else { return };
-    let holding: Vec<_> = pods
-        .iter()
-        .filter_map(|pod| Some(format!("  {pod}: {}.", holding(context, &pod.pod)?)))
-        .collect();
-    into.add(match holding.len() {
-        0 => "No pod holds it, so it waits only for whatever is removing it.".into(),
-        count => format!("It is held by {}:", counted(count, "pod")),
-    });
-    into.reasons.extend(holding.into_iter().take(PODS_SHOWN));
 }
 
-pub fn holding(context: &Context, pod: &Pod) -> Option<String> {
-    let name = pod.id().to_string();
-    let announced = context.members.iter().flat_map(|member| &member.held_jobs);
-    let announced = announced.filter(|job| job.pod == name).map(|job| job.until);
-    let recorded = context
-        .of_node(&pod.spec.node_name)
-        .filter(|entry| !entry.advisory && entry.pods.iter().any(|held| held.to_string() == name));
-    let until = announced.chain(recorded.filter_map(|entry| entry.until)).max();
-    let until = until.filter(|_| !context.namespaces.of(&context.settings, pod).exempt);
-    holds::hold(pod, &context.settings, until.filter(|until| *until > context.now), context.now)
-}
-
-/// A sentence for each thing that closes the node, or that would.
-pub fn closures(context: &Context, node: &Node) -> Vec<String> {
-    let name = &node.metadata.name;
-    let facts = node.facts(&context.settings);
-    let by_taint = facts.taints.first().map(|taint| {
-        let key = &taint.key;
-        let max_age = context.settings.max_taint_age;
-        let let_in = context.of_node(name).rfind(|entry| {
-            entry.kind == Kind::ScaleDownCleared && entry.taint.as_deref() == Some(key)
-        });
-        let ends = let_in.and_then(|entry| entry.time.checked_add(max_age).ok());
-        let limit = match ends.filter(|ends| *ends > context.now) {
-            Some(ends) => format!("{ends:.0}"),
-            None => format!("it is {} old", humantime::format_duration(max_age)),
-        };
-        if context.members.is_empty() {
-            format!("Node {name} has taint {key}, but no replica of lastcall is seen that could close it.")
-        } else if context.members.iter().any(|member| member.stuck_nodes.contains(name)) {
-            format!("Node {name} has had taint {key} for longer than maxTaintAge, so that no longer closes it. If its autoscaler gave up, run `kubectl taint node {name} {key}-`.")
-        } else if context.settings.audit {
-            format!("Node {name} would be closed by taint {key}, but lastcall is in audit mode.")
-        } else if node.metadata.deletion_timestamp.is_some() {
-            format!("Node {name} is closed by taint {key}. It is being deleted, so it stays closed until it is gone.")
-        } else {
-            format!("Node {name} is closed by taint {key}, until that is removed or else until {limit}. It stays closed for longer while a job is waited for.")
+pub async fn explain_claim(context: &Context<'_>, name: &str, into: &mut Explanation) {
+    let Some(claims) = into.noting(context.cluster.list_custom::<NodeClaim>(GROUP, PLURAL).await)
+    else {
+        return into.add(format!("NodeClaim {name} could not be read."));
+    };
+    let claim = claims.iter().find(|claim| claim.metadata.name == name);
+    match claim.map(|claim| &*claim.status.node_name) {
+        None => {
+            let near = hint(name, claims.iter().map(|claim| &*claim.metadata.name));
+            into.add(format!("There is no NodeClaim {name}.{near}"));
+            into.add("The record knows a machine that is gone by its node's name, so ask about node/NAME.");
         }
-    });
-    let standing = context.clearances.iter().filter(|clearance| {
-        clearance.node() == name
-            && clearance.stands()
-            && clearance.spec.kind() == ClearanceKind::Full
-    });
-    let by_clearances = standing.map(|clearance| {
-        let (id, spec) = (clearance.name_any(), &clearance.spec);
-        let created = clearance.creation_timestamp().map_or(context.now, |time| time.0);
-        let until = created.checked_add(seconds(spec.ttl_seconds)).unwrap_or(Timestamp::MAX);
-        let who = spec.requester.as_deref().unwrap_or("an unnamed caller");
-        format!("Node {name} is closed by clearance {id}, which {who} asked for, until {until:.0}. To end it, run `kubectl lastcall release {id}`.")
-    });
-    by_taint.into_iter().chain(by_clearances).collect()
+        Some("") => into.add(format!(
+            "NodeClaim {name} has no node yet, so lastcall has nothing to do with it."
+        )),
+        Some(node) => {
+            into.add(format!("NodeClaim {name} is the machine of node {node}."));
+            explain(context, node, into).await;
+        }
+    }
+    into.exists = Some(claim.is_some());
+    removers_say(context, name, into).await;
 }
 
-async fn absent(cluster: &Cluster, context: &Context, name: &str, into: &mut Explanation) {
-    let removal = context.of_node(name).rfind(|entry| entry.kind == Kind::NodeRemoved);
-    let losses: Vec<_> =
-        context.of_node(name).filter(|entry| entry.kind == Kind::PodLost).collect();
-    if let Some(last) = removal.or(losses.last().copied()) {
-        let scale_down = context.scale_down(name, context.now);
-        into.add(format!("Node {name} went at {:.0}, in {scale_down}.", last.time));
-        let count = losses.iter().map(|entry| entry.pod_count).sum();
-        into.add(match losses.last() {
-            Some(one) => format!("{} died with it: {}.", counted(count, "pod"), one.detail()),
-            None => "No lost pod is on record for it.".into(),
-        });
+fn list(obstacles: Vec<Obstacle>, into: &mut Explanation) {
+    into.reasons.extend(
+        obstacles.iter().take(PODS_SHOWN).map(|it| format!("  {}: {}", it.facts.pod, it.words)),
+    );
+    into.pods.extend(obstacles.into_iter().map(|it| it.facts));
+}
+
+/// What keeps the cluster's autoscalers from choosing a node that is open.
+async fn deterrents(
+    context: &Context<'_>,
+    situation: &Situation,
+    annotations: &Value,
+    into: &mut Explanation,
+) {
+    let node = &situation.node;
+    let removers = into.noting(Removers::find(context.cluster, std::slice::from_ref(node)).await);
+    let manages = |it: &&Remover| {
+        it.node_labels.is_empty()
+            || it.node_labels.iter().any(|key| node.metadata.labels.contains_key(*key))
+    };
+    let seen = removers.iter().flat_map(|it| &it.seen).map(|it| it.remover);
+    let autoscalers: BTreeMap<_, _> =
+        seen.filter(|it| it.refusable).filter(manages).map(|it| (it.name, it)).collect();
+    for (who, remover) in autoscalers {
+        if let Some(mark) = remover.node_mark.filter(|mark| annotations[mark] == "true") {
+            into.add(format!("It is annotated {mark}, so {who} does not choose it."));
+        }
+        let departure =
+            departure_by(remover, &situation.config, context.now).with_enforcement(false);
+        let outlooks = situation.outlooks(context, &departure).into_iter();
+        let all =
+            outlooks.filter_map(|(pod, outlook)| Obstacle::of(situation, &departure, pod, outlook));
+        let blocking: Vec<_> = all.filter(Obstacle::blocks).collect();
+        if !blocking.is_empty() {
+            into.add(format!(
+                "{who} does not choose it because of {}:",
+                counted(blocking.len(), "pod")
+            ));
+        }
+        list(blocking, into);
+    }
+}
+
+/// The last events that removers have written about an object, one for each reason.
+async fn removers_say(context: &Context<'_>, name: &str, into: &mut Explanation) {
+    let about = ListParams::default().fields(&format!("involvedObject.name={name}"));
+    let events = into.noting(context.cluster.list::<core::Event, core::Event>(None, about).await);
+    let said = events.into_iter().flatten().filter_map(|event| {
+        let mut signatures =
+            event.source.and_then(|it| it.component).into_iter().chain(event.reporting_component);
+        let who = signatures.find_map(|name| Remover::of_program(&name))?.name;
+        let time = event.last_timestamp.or(event.metadata.creation_timestamp)?.0;
+        Some((time, who, event.reason?, event.message?))
+    });
+    let mut said: Vec<_> = said.collect();
+    said.sort();
+    let latest: BTreeMap<_, _> = said.iter().map(|it| ((it.1, &it.2), it)).collect();
+    let mut latest: Vec<_> = latest.into_values().collect();
+    latest.sort();
+    for (time, who, reason, message) in latest.into_iter().rev().take(EVENTS_SHOWN) {
+        into.add(format!("At {time:.0}, {who} reported {reason}: {message}"));
+    }
+}
+
+async fn absent(context: &Context<'_>, name: &str, history: &History, into: &mut Explanation) {
+    let of_kind = |kind| history.entries.iter().filter(move |entry| entry.kind == kind);
+    if let Some(last) =
+        of_kind(Kind::NodeRemoved).next_back().or(of_kind(Kind::PodLost).next_back())
+    {
+        into.add(format!("Node {name} went at {:.0}.", last.time));
+        into.reasons.extend(past::who_began(name, &history.entries, context.now));
+        let mut causes = BTreeMap::<_, usize>::new();
+        for loss in of_kind(Kind::PodLost) {
+            *causes.entry(loss.cause.map(|it| format!(" {}.", it.advice()))).or_default() +=
+                loss.pod_count;
+        }
+        if causes.is_empty() {
+            into.add("No lost pod is on record for it.");
+        }
+        for (advice, count) in causes {
+            into.add(format!(
+                "{} died with it.{}",
+                counted(count, "pod"),
+                advice.unwrap_or_default()
+            ));
+        }
     } else if into.exists.is_none() {
         into.add(format!("Node {name} could not be read."));
-    } else if into.entries.is_empty() {
-        let nodes = nodes::list(cluster, ListParams::default()).await.unwrap_or_default();
-        let known = nodes.iter().map(|node| &*node.metadata.name);
-        let known = known.chain(context.history.entries.iter().map(|entry| &*entry.node));
-        into.add(format!("There is no node {name}.{}", hint(name, known)));
-        into.add(context.not_involved());
+    } else if history.entries.is_empty() {
+        let nodes = nodes::list(context.cluster, ListParams::default()).await.unwrap_or_default();
+        into.add(format!(
+            "There is no node {name}.{}",
+            hint(name, nodes.iter().map(|it| &*it.metadata.name))
+        ));
+        into.add(past::not_involved(history));
     } else {
         into.add(format!("Node {name} is gone, and its removal is not on record."));
     }

@@ -2,8 +2,8 @@
 
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
-use kube::core::{Selector, SelectorExt};
 
+use crate::cluster::budgets::covering;
 use crate::cluster::pods::NodePod;
 use crate::terminal::output::some_of;
 
@@ -15,11 +15,7 @@ pub struct Obstacle {
 }
 
 pub fn obstacle(budgets: &[PodDisruptionBudget], pod: &NodePod) -> Option<Obstacle> {
-    // The Eviction API may let a pod go that is not ready, whatever its budget.
-    if !is_ready(pod) {
-        return None;
-    }
-    let covering: Vec<_> = budgets.iter().filter(|budget| covers(budget, pod)).collect();
+    let covering = covering(budgets, pod);
     let names = covering.iter().map(|b| format!("{}/{}", pod.pod.metadata.namespace, b.name_any()));
     let budgets = some_of(names, covering.len());
     let message = match covering[..] {
@@ -34,17 +30,6 @@ pub fn obstacle(budgets: &[PodDisruptionBudget], pod: &NodePod) -> Option<Obstac
         ),
     };
     Some(Obstacle { budgets, message })
-}
-
-fn is_ready(found: &NodePod) -> bool {
-    found.pod.status.conditions.iter().any(|c| c.kind == "Ready" && c.status == "True")
-}
-
-fn covers(budget: &PodDisruptionBudget, found: &NodePod) -> bool {
-    let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
-    let selector = selector.and_then(|selector| Selector::try_from(selector).ok());
-    budget.metadata.namespace.as_ref() == Some(&found.pod.metadata.namespace)
-        && selector.is_some_and(|selector| selector.matches(&found.labels))
 }
 
 fn needs_every_pod(budget: &PodDisruptionBudget) -> Option<String> {

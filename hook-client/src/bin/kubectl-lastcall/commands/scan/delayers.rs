@@ -1,38 +1,12 @@
-//! What removes nodes here, and what can delay a binding.
+//! The other webhooks that can delay a binding.
 
 use anyhow::Result;
 use k8s_openapi::api::admissionregistration::v1 as admission;
-use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::ListParams;
 use lastcall_api::list::OddMeta;
-use lastcall_rules::removers::{CLUSTER_AUTOSCALER, KARPENTER};
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
-use crate::cluster::autoscalers::{self, Seen};
-
-const STATUS_MAP: &str = "cluster-autoscaler-status";
-
-/// Also those that a cloud runs out of sight, by what they leave in the cluster.
-pub async fn autoscalers(cluster: &Cluster) -> Result<Vec<Seen>> {
-    let (deployed, status, groups) = tokio::join!(
-        autoscalers::deployed(cluster),
-        cluster.get::<ConfigMap, IgnoredAny>(Some("kube-system"), STATUS_MAP),
-        cluster.call(cluster.kube.list_api_groups()),
-    );
-    let mut found = deployed?;
-    let has_karpenter = groups.is_ok_and(|all| all.groups.iter().any(|g| g.name == "karpenter.sh"));
-    for (remover, is_seen, source) in [
-        (&CLUSTER_AUTOSCALER, matches!(status, Ok(Some(_))), "its ConfigMap in kube-system"),
-        (&KARPENTER, has_karpenter, "its resources"),
-    ] {
-        if is_seen && found.iter().all(|known| known.remover != remover) {
-            found.push(Seen { remover, program: None, source: source.into() });
-        }
-    }
-    Ok(found)
-}
 
 /// Another webhook, which keeps a placement in flight for as long as it takes to answer.
 #[derive(Serialize)]

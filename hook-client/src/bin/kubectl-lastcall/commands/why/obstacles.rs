@@ -1,0 +1,120 @@
+//! What each pod does to the removal of its node, in words. No I/O.
+
+use kube::ResourceExt;
+use lastcall_rules::marks::LET_FINISH_ANNOTATION;
+use lastcall_rules::outlook::{Death, Eviction, Wait, WaitRule};
+use lastcall_rules::removers::Mark;
+use lastcall_rules::{Departure, Outlook};
+
+use super::explanation::PodOutlook;
+use super::situation::Situation;
+use crate::cluster::budgets;
+use crate::cluster::pods::NodePod;
+
+pub struct Obstacle {
+    pub facts: PodOutlook,
+    /// Whole sentences about "it".
+    pub words: String,
+}
+
+impl Obstacle {
+    /// `None` for a pod that the removal does not concern.
+    pub fn of(
+        situation: &Situation,
+        departure: &Departure,
+        pod: &NodePod,
+        outlook: Outlook,
+    ) -> Option<Self> {
+        let who = departure.remover.name;
+        let (name, until, mut words) = match outlook {
+            Outlook::NotWorkload | Outlook::KeptOff => return None,
+            Outlook::Terminating => ("Terminating", None, "It is shutting down.".into()),
+            Outlook::WaitedFor(wait) => ("WaitedFor", Some(wait.until), waiting(wait, who)),
+            Outlook::Evicted(eviction) => ("Evicted", None, evicting(eviction, who)),
+            Outlook::Spared(until) => {
+                let mark = departure.remover.mark.map(Mark::annotation).unwrap_or_default();
+                let end = until
+                    .map_or("for as long as it runs".into(), |until| format!("until {until:.0}"));
+                (
+                    "Spared",
+                    until,
+                    format!("It is annotated {mark}, so {who} leaves it alone {end}."),
+                )
+            }
+            Outlook::Dies(death) => ("Dies", None, dying(death, who)),
+        };
+        let is_to_be_evicted = matches!(outlook, Outlook::Evicted(_));
+        let refusing =
+            budgets::refusing(&situation.budgets, pod).into_iter().filter(|_| is_to_be_evicted);
+        let budgets: Vec<_> = refusing
+            .map(|it| format!("{}/{}", pod.pod.metadata.namespace, it.name_any()))
+            .collect();
+        match &budgets[..] {
+            [] => {}
+            [budget] => {
+                words = format!(
+                    "Disruption budget {budget} allows no eviction now, so it has to stay."
+                );
+            }
+            several => {
+                words = format!(
+                    "Kubernetes never evicts it, as several disruption budgets cover it: {}.",
+                    several.join(", ")
+                );
+            }
+        }
+        let eviction_held = outlook.holds_eviction().is_some();
+        Some(Self {
+            facts: PodOutlook {
+                pod: pod.to_string(),
+                outlook: name,
+                eviction_held,
+                until,
+                budgets,
+            },
+            words,
+        })
+    }
+
+    /// Whether it keeps the node from going.
+    pub fn blocks(&self) -> bool {
+        matches!(self.facts.outlook, "WaitedFor" | "Spared") || !self.facts.budgets.is_empty()
+    }
+}
+
+fn waiting(Wait { until, rule }: Wait, who: &str) -> String {
+    let why = match rule {
+        WaitRule::Annotation => format!("it is annotated {LET_FINISH_ANNOTATION}"),
+        WaitRule::Jobs => "it runs to completion and letFinish.jobs is on".into(),
+        WaitRule::LeftBehind => {
+            format!("it tolerates the taint, so {who} would neither evict it nor wait for it")
+        }
+        WaitRule::Dependency => "a job on its node may need it".into(),
+    };
+    format!(
+        "lastcall waits for it until {until:.0} at the latest, because {why}. To stop that, annotate it {LET_FINISH_ANNOTATION}=false."
+    )
+}
+
+fn evicting(Eviction { by_lastcall, after }: Eviction, who: &str) -> String {
+    let after =
+        after.map(|wait| format!("The wait for it reached its limit at {:.0}. ", wait.until));
+    let how = if by_lastcall {
+        format!(
+            "It tolerates the taint, so lastcall evicts it before {who} terminates the machine."
+        )
+    } else {
+        format!("It is left to {who} to evict it.")
+    };
+    after.unwrap_or_default() + &how
+}
+
+fn dying(death: Death, who: &str) -> String {
+    let why = match death {
+        Death::Interrupted => "Its machine is being taken away".into(),
+        Death::NotDrained => "Nothing is known to drain its node".into(),
+        Death::LeftBehind => format!("It tolerates the taint, so {who} does not evict it"),
+        Death::Missed | Death::Insisted => "It came after the drain had begun".into(),
+    };
+    format!("{why}. It will die with the node unless it ends first.")
+}
