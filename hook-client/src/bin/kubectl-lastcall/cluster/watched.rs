@@ -8,7 +8,7 @@ use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Resource};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::borrow::Cow;
 
 use super::api::Cluster;
@@ -27,8 +27,12 @@ struct Untyped {
 impl From<Value> for Untyped {
     fn from(mut object: Value) -> Self {
         let resource_version = object["metadata"]["resourceVersion"].as_str().map(String::from);
-        // A page of these is in memory at once.
-        object.pointer_mut("/metadata/managedFields").map(Value::take);
+        // A page of these is in memory at once, so only what shows that a pod is pinned stays.
+        if let Some(writers) = object.pointer_mut("/metadata/managedFields") {
+            let pins = |writer: &Value| writer["fieldsV1"]["f:spec"]["f:nodeName"].is_object();
+            let is_pinned = writers.as_array().is_some_and(|all| all.iter().any(pins));
+            *writers = if is_pinned { json!([{"f:nodeName": {}}]) } else { Value::Null };
+        }
         Self { meta: ObjectMeta { resource_version, ..ObjectMeta::default() }, object }
     }
 }
