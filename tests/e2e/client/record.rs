@@ -86,15 +86,15 @@ async fn with_every_event_and_clearance_deleted_audit_and_why_tell_the_same() {
         cluster.lastcall(&["why", what, name, here[0], here[1]]).await
     };
     let scale_down =
-        format!("the scale-down of node {}, which admin began with taint {TAINT}", drained.name());
+        format!("removal of node {} was begun by admin with taint {TAINT}", drained.name());
     assert_exit(
         &why("pod", victim.name()).await,
         0,
-        &["was killed at", &scale_down, "was preventable"],
+        &["died with node", &scale_down, "kubectl lastcall remove --drain"],
     );
     assert_exit(&why("node", drained.name()).await, 0, &[&scale_down, "1 pod died with it"]);
     let unlucky = why("pod", interrupted.name()).await;
-    assert_exit(&unlucky, 0, &["spot-itn", "not preventable"]);
+    assert_exit(&unlucky, 0, &["spot-itn", "nothing can stop"]);
     assert!(!unlucky.stdout.contains("ask lastcall first"), "{unlucky:?}");
 }
 
