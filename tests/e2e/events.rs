@@ -136,7 +136,7 @@ async fn each_lost_pod_is_reported_once_with_its_owner_and_its_nodes_clearance()
     let message = cluster.event(&lost, "PodLost").await.message.unwrap();
     assert!(message.contains("(Job report)") && message.contains("had no clearance"), "{message}");
     let message = cluster.event(&straggler, "PodLost").await.message.unwrap();
-    assert!(message.contains("from the taint gate"), "{message}");
+    assert!(message.contains("before its drain had evicted the pod"), "{message}");
     trail_keeps_what_stopped_something(&cluster).await;
     until("all four nodes and both pods are counted and logged", || async {
         let metrics = cluster.metrics().await;
@@ -210,7 +210,7 @@ async fn floods_of_denials_stay_within_the_event_rate_and_memory() {
     flood(|_| "one".to_owned(), 10_000).await;
     let counts = || async {
         events
-            .list(&ListParams::default())
+            .list(&ListParams::default().fields("reason=BindingRejected"))
             .await
             .unwrap()
             .iter()

@@ -48,7 +48,8 @@ async fn every_alert_fires_when_it_should_and_has_a_runbook_entry() {
     run(promtool.args(["test", "rules", "tests.yaml"]).current_dir(&directory)).await.success();
 
     let runbook = fs::read_to_string(repository().join("docs/runbook.md")).unwrap();
-    let entries: Vec<_> = runbook.lines().filter_map(|line| line.strip_prefix("## ")).collect();
+    let headings = runbook.lines().filter_map(|line| line.strip_prefix("## "));
+    let entries: Vec<_> = headings.filter(|heading| heading.starts_with("Lastcall")).collect();
     assert_eq!(entries, rule_fields(&rules, "alert"));
     for alert in entries {
         assert!(ALERT_TESTS.contains(&format!("alertname=\"{alert}\"")), "{alert} never fires");

@@ -31,8 +31,9 @@ async fn it_tells_which_pod_stopped_which_scale_down_after_the_node_is_gone() {
     cluster.delete_pod(&on_a).await;
     cluster.delete_node(&a).await;
     cluster.delete_node(&b).await;
-    cluster.event(&on_b, "PodLost").await;
-    super::record::wait_for_entry(&cluster, &b, "NodeRemoved").await;
+    for (node, kind) in [(&a, "ScaleDownAborted"), (&b, "ScaleDownAborted"), (&b, "PodLost")] {
+        super::record::wait_for_entry(&cluster, node, kind).await;
+    }
 
     let output = audit_as(&cluster, &auditor, &["-n", cluster.namespace(), "--since=1h"]).await;
     let by_node = audit_as(&cluster, &auditor, &["--node", b.name(), "-o", "json"]).await.json();
@@ -84,10 +85,10 @@ async fn audit_mode_shows_what_enforcing_would_have_stopped() {
     let early =
         cluster.pod().annotated(crate::taint_gate::SAFE_TO_EVICT, "false").bind(&node).await;
     cluster.taint(&node, CLUSTER_AUTOSCALER_TAINT).await;
-    cluster.event(&node, "ScaleDownAborted").await;
     let tainted = cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create().await;
     let late = cluster.bind_new_pod(&tainted).await;
-    cluster.event(&late, "BindingRejected").await;
+    super::record::wait_for_entry(&cluster, &node, "ScaleDownAborted").await;
+    super::record::wait_for_entry(&cluster, &tainted, "BindingRejected").await;
 
     let output = cluster.lastcall(&["audit", "-n", cluster.namespace()]).await;
 

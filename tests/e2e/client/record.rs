@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::assert_exit;
 
-async fn pages(cluster: &Cluster) -> Vec<ScaleDownRecord> {
+pub async fn pages(cluster: &Cluster) -> Vec<ScaleDownRecord> {
     Api::all(cluster.client()).list(&ListParams::default()).await.unwrap().items
 }
 
@@ -62,7 +62,7 @@ async fn with_every_event_and_clearance_deleted_audit_and_why_tell_the_same() {
             "{total}"
         );
     }
-    let pods = json!({"saved": 2, "lost": 1, "lostPreventably": 1});
+    let pods = json!({"saved": 1, "lost": 1, "lostPreventably": 1});
     assert_eq!(
         after["summary"]["owners"][0],
         json!({"namespace": here[1], "owner": "Job/=build", "pods": pods})
@@ -76,11 +76,14 @@ async fn with_every_event_and_clearance_deleted_audit_and_why_tell_the_same() {
     assert_exit(
         &audit(&[]).await,
         0,
-        &["pods steered:           0", "pods evicted:           unknown"],
+        &["pods steered:           0", "not needed, as the record covers the time"],
     );
     let csv = audit(&["--pod", blocker.name(), "-ocsv"]).await.success();
     assert!(csv.lines().count() == 2 && csv.contains(",Job/=build,'@night,"), "{csv}");
-    assert!(cluster.metrics().await.count("lastcall_pods_saved_total", &[]) >= 2);
+    let counted = async |name| cluster.metrics().await.count(name, &[]);
+    until("the saved pod is counted", || async { counted("lastcall_pods_saved_total").await == 1 })
+        .await;
+    assert_eq!(counted("lastcall_scale_downs_aborted_total").await, 1);
 
     let why = async |what: &str, name: &str| {
         cluster.lastcall(&["why", what, name, here[0], here[1]]).await

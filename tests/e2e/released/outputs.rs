@@ -69,8 +69,11 @@ async fn every_command_keeps_its_exit_codes_and_json_fields() {
     let closed = cluster.node().tainted(CLUSTER_AUTOSCALER_TAINT).create().await;
     let late = cluster.pod().named(&unique("late"));
     refusal(late.clone().place(&closed, Route::NodeName).await);
-    cluster.event(&late.build(), "BindingRejected").await;
-    script.run("done", &format!("audit --namespace={}", cluster.namespace())).await;
+    crate::client::record::wait_for_entry(&cluster, &closed, "BindingRejected").await;
+    // Events and clearances are read only for a time that the record does not cover.
+    for since in ["", " --since=7d"] {
+        script.run("done", &format!("audit --namespace={}{since}", cluster.namespace())).await;
+    }
     script.run("done", &format!("why node/{}", closed.name())).await;
     script.run("no such node", "why node/no-such-node").await;
     script.run("healthy", "doctor --wait=1m").await;

@@ -64,6 +64,11 @@ pub fn read(health: &Health) -> Vec<Reading> {
             "1 while nodes cannot be stamped or labelled",
             health.marker.error().is_some().into(),
         ),
+        (
+            "evictions_fail_closed",
+            "1 if evictions wait while no replica answers",
+            health.member.config.holds_unchecked_evictions("").into(),
+        ),
         ("members", "Members that hold a Lease", count(members)),
         (
             "pending_clearances",

@@ -54,6 +54,7 @@ pub struct Metrics {
     verdict_seconds: Histogram,
     pods_lost: Counters<1>,
     nodes_removed: Counters<1>,
+    scale_downs_aborted: Counters<1>,
 }
 
 /// One gate's series, looked up once instead of for every review.
@@ -73,8 +74,8 @@ impl GateMetrics {
     }
 }
 
-fn cleared_label(cleared: bool) -> Labels<1> {
-    [("cleared", if cleared { "true" } else { "false" })]
+fn flag(label: &'static str, value: bool) -> Labels<1> {
+    [(label, if value { "true" } else { "false" })]
 }
 
 fn verdict_labels(
@@ -110,10 +111,12 @@ impl Metrics {
             ]),
             pods_lost: Family::default(),
             nodes_removed: Family::default(),
+            scale_downs_aborted: Family::default(),
         };
-        for cleared in [true, false] {
-            metrics.pods_lost(cleared);
-            metrics.nodes_removed(cleared);
+        for either in [true, false] {
+            metrics.pods_lost(either);
+            metrics.nodes_removed(either);
+            metrics.scale_downs_aborted(either);
         }
         for kind in ClearanceKind::iter() {
             for (verdict, reason) in Reason::iter().filter_map(|r| Some((r.written_with()?, r))) {
@@ -147,11 +150,15 @@ impl Metrics {
     }
 
     pub fn pods_lost(&self, cleared: bool) -> Counter {
-        self.pods_lost.get_or_create_owned(&cleared_label(cleared))
+        self.pods_lost.get_or_create_owned(&flag("cleared", cleared))
     }
 
     pub fn nodes_removed(&self, cleared: bool) -> Counter {
-        self.nodes_removed.get_or_create_owned(&cleared_label(cleared))
+        self.nodes_removed.get_or_create_owned(&flag("cleared", cleared))
+    }
+
+    pub fn scale_downs_aborted(&self, advisory: bool) -> Counter {
+        self.scale_downs_aborted.get_or_create_owned(&flag("advisory", advisory))
     }
 
     pub fn render(&self, gauges: Vec<Reading>) -> String {
@@ -174,6 +181,7 @@ impl Metrics {
             "Safe clearances that ended because a pod landed",
             &self.clearances_revoked,
         );
+        add(r, "scale_downs_aborted", "Scale-downs that were stopped", &self.scale_downs_aborted);
         add(r, "pods_saved", "Pods that were kept from dying with a node", &self.pods_saved);
         add(
             r,

@@ -16,8 +16,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use lastcall_api::{
-    BlockingPod, ClearanceKind, NodeClearance, NodeClearanceStatus, PodState, Reason, RecordEntry,
-    RecordedPod, Verdict,
+    BlockingPod, ClearanceKind, Happening, NodeClearance, NodeClearanceStatus, PodState, Reason,
+    RecordEntry, RecordedPod, Verdict,
 };
 use lastcall_rules::history::Retention;
 use lastcall_rules::text::plain;
@@ -176,6 +176,9 @@ impl Recorder {
     }
 
     fn note_verdict(&self, verdict: Abort) {
+        if verdict.entry.kind == Happening::ScaleDownAborted {
+            self.metrics.scale_downs_aborted(verdict.entry.advisory).inc();
+        }
         if verdict.entry.pods.is_empty() {
             self.record.note(verdict.entry);
         } else if !self.aborts.push(verdict) {

@@ -21,6 +21,20 @@ groups:
           summary: One lastcall replica is not protecting, which can make verdicts Unknown.
           description: Run `kubectl lastcall doctor`, and read the log of {{ $labels.instance }}.
 
+      - alert: LastcallEvictionsWaiting
+        # The API server says so, where it is scraped. Or a replica cannot read what it needs. Or
+        # replicas that evictions wait for were there within the last day, and none is now.
+        expr: >-
+          sum(increase(apiserver_admission_webhook_rejection_count{name="eviction.lastcall.internal",error_type="calling_webhook_error"}[3m])) > 0
+          or sum(increase(lastcall_admissions_total{gate="eviction",decision="held",reason="Unknown"}[3m])) > 0
+          or (max(max_over_time(lastcall_evictions_fail_closed[1d])) > 0 unless max(lastcall_evictions_fail_closed))
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Evictions wait for lastcall, which cannot answer, so no node can be drained.
+          description: Run `kubectl lastcall doctor`, which also says how to let them through.
+
       - alert: LastcallPodsLost
         expr: sum by (cleared) (increase(lastcall_pods_lost_total[15m])) > 0
         labels:
@@ -28,6 +42,32 @@ groups:
         annotations:
           summary: A node was removed with workload still on it.
           description: Run `kubectl lastcall audit --since 1h` to see which pods.
+
+      - alert: LastcallJobsEvictedAtLimit
+        expr: sum(increase(lastcall_jobs_evicted_at_limit_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A job had not finished by its limit, and was evicted.
+          description: Run `kubectl lastcall audit --since 1h` to see which jobs.
+
+      - alert: LastcallTerminationsUnseen
+        expr: max(lastcall_unseen_terminations) >= 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Karpenter terminates machines without the deletion gate being asked.
+          description: Run `kubectl lastcall doctor` to see the nodes.
+
+      - alert: LastcallMarkingFailing
+        expr: max(lastcall_marking_failing) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: lastcall cannot stamp or label closed nodes, so pods are not steered away from them.
+          description: Run `kubectl lastcall doctor` to see the error.
 
       - alert: LastcallScaleDownsUnchecked
         expr: sum by (gate) (increase(lastcall_admissions_total{decision="allowed",reason="Unknown"}[15m])) > 0

@@ -27,7 +27,11 @@ pub fn note(line: impl AsRef<str>) {
 
 /// As YAML if that is the format, and otherwise as JSON.
 pub fn data(format: Format, value: &impl Serialize) {
-    let mut out = Escaping(BufWriter::new(stdout()));
+    write_data(BufWriter::new(stdout()), format, value);
+}
+
+fn write_data(out: impl Write, format: Format, value: &impl Serialize) {
+    let mut out = Escaping(out);
     if format == Format::Yaml {
         let _ = serde_saphyr::to_io_writer(&mut out, value);
     } else {
@@ -98,5 +102,27 @@ pub fn some_of(names: impl IntoIterator<Item = impl Display>, total: usize) -> S
     match total.saturating_sub(shown.len()) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_and_yaml_escape_what_a_terminal_would_act_on() {
+        for text in ["a\u{9b}2Jé", "a\u{202e}é", "a\u{7f}\u{1b}\u{2066}é"] {
+            let [json, yaml] = [Format::Json, Format::Yaml].map(|format| {
+                let mut written = Vec::new();
+                write_data(&mut written, format, &[text]);
+                String::from_utf8(written).unwrap()
+            });
+
+            assert_eq!(serde_json::from_str::<[String; 1]>(&json).unwrap(), [text]);
+            for written in [json, yaml] {
+                assert!(!written.replace('\n', "").contains(is_unprintable), "{written:?}");
+                assert!(written.contains('\\') && written.contains('é'), "{written:?}");
+            }
+        }
     }
 }
