@@ -74,7 +74,7 @@ pub async fn measure(report: &mut Report) {
         pages.create(&PostParams::default(), &page(number, end)).await.expect("store a page");
     };
     stream::iter(0..PAGES).for_each_concurrent(WRITERS, store).await;
-    report.begin_column(0);
+    report.begin_column((PAGES * PODS_A_PAGE / PODS_A_NODE) as usize);
 
     let mut whole = f64::MAX;
     for line in ["audit", "audit -o json"] {

@@ -6,6 +6,7 @@ mod contenders;
 mod cordons;
 mod direct;
 mod drains;
+mod full_record;
 mod held_jobs;
 mod karpenter_burst;
 mod losses;
@@ -74,10 +75,17 @@ enum Part {
     CordonTime,
     CordonMemory,
     HeldJobs,
+    FullRecord,
 }
 
-const WITH_OWN_CLUSTER: [Part; 5] =
-    [Part::Pool, Part::KarpenterBurst, Part::CordonTime, Part::CordonMemory, Part::HeldJobs];
+const WITH_OWN_CLUSTER: [Part; 6] = [
+    Part::Pool,
+    Part::KarpenterBurst,
+    Part::CordonTime,
+    Part::CordonMemory,
+    Part::HeldJobs,
+    Part::FullRecord,
+];
 /// Each measurement is repeated this often, with the contenders taking turns.
 const ROUNDS: usize = 5;
 /// A fifth of the nodes are kept empty for verdicts, and there must be one.
@@ -128,6 +136,7 @@ async fn on_own_cluster(part: Part) -> Report {
         Part::KarpenterBurst => Box::pin(karpenter_burst::measure(&mut report)).await,
         Part::CordonTime => Box::pin(cordons::added_time(&mut report)).await,
         Part::CordonMemory => Box::pin(cordons::memory(&mut report)).await,
+        Part::FullRecord => Box::pin(full_record::measure(&mut report)).await,
         Part::HeldJobs => Box::pin(held_jobs::measure(&mut report)).await,
         _ => unreachable!("{part:?} is measured at each size"),
     }

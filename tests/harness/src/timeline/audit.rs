@@ -52,7 +52,7 @@ impl Total {
         let totals = [
             ("lost", "podsLost", "complete", lost),
             ("evicted", "podsEvicted", "evictionsComplete", evicted),
-            ("finished", "jobsFinished", "complete", finished),
+            ("finished", "jobsFinished", "evictionsComplete", finished),
         ];
         totals.map(total).into()
     }

@@ -68,7 +68,9 @@ impl Count {
     /// Whether the record has every pod that belongs here.
     pub fn is_exact(self, coverage: &Coverage) -> bool {
         match self {
-            Self::Evicted | Self::JobEvictedAtLimit | Self::Deleted => coverage.evictions_complete,
+            Self::JobFinished | Self::Evicted | Self::JobEvictedAtLimit | Self::Deleted => {
+                coverage.evictions_complete
+            }
             _ => coverage.complete,
         }
     }

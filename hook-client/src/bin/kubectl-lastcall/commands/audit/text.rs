@@ -97,7 +97,7 @@ fn print_totals(summary: &Summary, coverage: &Coverage) {
 fn print_owners(summary: &Summary, coverage: &Coverage) {
     let rows = summary.owners.iter().take(OWNERS_SHOWN).map(|owner| {
         let cell = |which| match (owner.pods.of(which), which) {
-            (0, Count::Evicted) if !coverage.evictions_complete => "?".into(),
+            (0, _) if coverage.complete && !which.is_exact(coverage) => "?".into(),
             (0, _) => "-".into(),
             (count, _) => count.to_string(),
         };
