@@ -24,7 +24,9 @@ use crate::world::{World, millis};
 /// Well within `letFinish.limit`, so that no eviction of a job is ever due.
 pub const LONG_JOBS: Duration = Duration::from_mins(20);
 pub const SHORT_JOBS: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_millis(400);
+const RETRY: Duration = Duration::from_millis(300);
+/// While jobs run, so that the drains leave the machine to the races.
+const SLOW_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Drain {
@@ -155,8 +157,6 @@ impl Round<'_> {
                 Pass::Held(_) | Pass::Going => {}
             }
             self.pause().await?;
-            // Less often than Karpenter would, or the pods that aim at the node could keep it.
-            sleep(millis(dice, 0..800)).await;
         }
         // A fault may have kept the last pass from letting these go.
         let done = json!({"metadata": {"finalizers": null}});
@@ -199,7 +199,7 @@ impl Round<'_> {
         }
         let is_stranded = self.jobs_end.elapsed() > 2 * lastcall_tests::PATIENCE;
         ensure!(!is_stranded, "{} is still held, long after its jobs have finished", self.node);
-        sleep(RETRY).await;
+        sleep(if self.are_jobs_over() { RETRY } else { SLOW_RETRY }).await;
         Ok(())
     }
 

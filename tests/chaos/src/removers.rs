@@ -60,7 +60,7 @@ impl Remover {
     async fn round(&mut self, hook: Hook) -> Result<()> {
         let world = self.world.clone();
         let client = world.any_client(&mut self.dice);
-        let node = open_node(client, &self.node).await?;
+        open_node(client, &self.node).await?;
         let ending = match self.dice.random_range(0..20) {
             // Nothing else would end its `Safe`.
             _ if hook == Hook::PlainList => Ending::Release,
@@ -76,6 +76,8 @@ impl Remover {
         let pods = [0, 0, 1, 1, 2][self.dice.random_range(0..5)];
         self.aim_pods(pods, 2 * LEAD_MILLIS);
         sleep(Duration::from_millis(LEAD_MILLIS)).await;
+        // lastcall has meanwhile taken its stamp off the reopened node, which changes its version.
+        let node = open_node(client, &self.node).await?;
 
         let ttl = if ending == Ending::Expire { SHORT_TTL } else { LONG_TTL };
         let ask = Ask { world: &world, client, name: &self.node, node: &node, ttl };

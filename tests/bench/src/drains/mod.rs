@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use self::load::Load;
 use crate::report::{Report, Target};
-use crate::samples::{figure, float};
+use crate::samples::{Samples, figure, float};
 
 const NODES: usize = 12;
 const NODES_IF_SHORT: usize = 3;
@@ -35,6 +35,7 @@ pub struct Drains {
 
 struct Replacement {
     seconds: f64,
+    drains: Samples,
     figures: Figures,
     observer: Observer,
 }
@@ -67,6 +68,8 @@ impl Drains {
             // With default values no job is waited for, however long it has been on a drained node.
             let audit = guarded.audit_against(|| with.observer.figures().counts(f64::MAX)).await;
             judge_pods(load, &without.figures, &with.figures, &audit, &mut report);
+            let drains = format!("{}, {}", without.drains.with_range(), with.drains.with_range());
+            report.note(&format!("{load}: ms for a drain, unguarded and guarded"), drains);
             if !self.short {
                 judge_times(load, &without, &with, &mut report);
             }
@@ -86,12 +89,17 @@ async fn replace(cluster: &Cluster, nodes: usize, load: Load) -> Replacement {
         pool.push(cluster.add_node().await);
     }
     let observer = Observer::start(cluster).await;
+    let mut drains = Samples::default();
     let replacing = async {
         sleep(LEAD).await;
         let began = Instant::now();
         for node in &pool {
             cluster.add_node().await;
-            cluster.kubectl(&["drain", node.name(), "--ignore-daemonsets"]).await.success();
+            let drain = ["drain", node.name(), "--ignore-daemonsets"];
+            let drained = drains.time(cluster.kubectl(&drain)).await;
+            // Such as a warning of lastcall's, or an eviction that has to be tried again.
+            eprint!("{}", drained.stderr);
+            drained.success();
             sleep(DRAIN_TO_TERMINATION).await;
             cluster.delete_node(node).await;
         }
@@ -104,7 +112,7 @@ async fn replace(cluster: &Cluster, nodes: usize, load: Load) -> Replacement {
         () = load.run(cluster, &observer) => unreachable!("Jobs keep coming"),
         replaced = replacing => replaced,
     };
-    Replacement { seconds, figures, observer }
+    Replacement { seconds, drains, figures, observer }
 }
 
 fn judge_pods(load: Load, without: &Figures, with: &Figures, audit: &[Total], report: &mut Report) {
