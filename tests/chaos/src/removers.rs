@@ -70,7 +70,7 @@ impl Remover {
             6..12 => Ending::Release,
             _ => Ending::Reopen,
         };
-        if hook.taint().is_some() && self.dice.random_bool(0.4) {
+        if self.dice.random_bool(if hook.taint().is_some() { 0.4 } else { 0.2 }) {
             Visit::new(&world, &self.node, &mut self.dice).settle().await;
         }
         let pods = [0, 0, 1, 1, 2][self.dice.random_range(0..5)];
