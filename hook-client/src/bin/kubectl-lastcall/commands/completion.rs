@@ -75,7 +75,7 @@ mod tests {
         let cases: [(&str, &[&str]); 5] = [
             ("re", &["release", "remove"]),
             ("remove node-a --dry", &["--dry-run"]),
-            ("audit -o ", &["text", "json", "yaml", "csv"]),
+            ("audit -o ", &["text", "json", "yaml", "csv", "values"]),
             ("completion z", &["zsh"]),
             ("remove node-a -- --d", &[]),
         ];

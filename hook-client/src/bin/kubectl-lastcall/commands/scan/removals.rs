@@ -226,8 +226,9 @@ mod tests {
             ("other", false, 995, "Never", "", Some((false, Hook))),
             ("other", false, 995, "Never", "evicted", None),
         ] {
+            let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
             let node = |taints| {
-                from_value(json!({"metadata": {"name": "a"}, "spec": {"taints": taints}})).unwrap()
+                from_value(json!({"metadata": {"name": "a"}, "spec": {"taints": taints}, "status": status})).unwrap()
             };
             let tainted = node(json!([{"key": taint, "effect": "NoSchedule"}]));
             let mut pod: Pod = from_value(json!({
