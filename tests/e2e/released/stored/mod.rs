@@ -136,7 +136,7 @@ async fn new_replicas_take_over_a_releases_clearances_record_and_certificate() {
         let verdict = eventually(&format!("{kind} has a verdict"), decided).await;
         assert_eq!(verdict, stored.verdict().unwrap_or(Verdict::Safe), "{kind}");
         if stored.spec.taint_gate.is_none() {
-            let placed = cluster.pod().place(&node, Route::Binding).await;
+            let placed = cluster.pod().tolerating_the_cordon().place(&node, Route::Binding).await;
             if stored.stands() {
                 assert!(refusal(placed).contains(stored.name()), "{kind}");
             } else {

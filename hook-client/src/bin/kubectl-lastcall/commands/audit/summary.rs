@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use lastcall_api::RecordedPod;
 use lastcall_rules::fate::{PodOutcome, Prediction};
@@ -151,8 +152,9 @@ impl<'a> Summary<'a> {
     }
 }
 
-fn identity(pod: &RecordedPod) -> ((&str, &str), Option<&str>) {
-    (pod.key(), pod.uid.as_deref())
+/// A hash, since sets of the names on a full record take a third of the memory allowed.
+fn identity(pod: &RecordedPod) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one((pod.key(), &pod.uid))
 }
 
 impl Totals {
