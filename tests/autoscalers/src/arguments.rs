@@ -34,7 +34,7 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',', value_parser = parse_cell)]
     #[arg(conflicts_with_all = ["autoscaler", "way", "load", "variant"])]
     cells: Vec<Choice>,
-    /// Six nodes and Jobs of up to 30 s, for 90 s, after a brief peak and with a disruption budget
+    /// Six nodes and Jobs of up to 30 s, for 90 s (150 s for drift), after a brief peak and with a disruption budget
     /// of 100%. Such a run shows what is lost or stranded, and is too short to judge what it costs.
     #[arg(long)]
     small: bool,
@@ -111,7 +111,7 @@ impl Arguments {
         let disruption_budget = self.disruption_budget.unwrap_or(size.usual_disruption_budget());
         for &seed in &self.seed {
             for (autoscaler, way, load, variant) in self.cells() {
-                let usual = autoscaler.usual_seconds(size);
+                let usual = autoscaler.usual_seconds(way, size);
                 let seconds = self.duration.map_or(usual, |duration| duration.as_secs());
                 ensure!(seconds > 0, "--duration must be at least 1s");
                 let scenario = Scenario { autoscaler, way, load, size, seconds };
@@ -155,8 +155,8 @@ fn runs_are_narrowed_or_listed() {
     assert_eq!(
         names("bench --autoscaler=karpenter-1.9 --way=drift --seed=7 --small"),
         [
-            "karpenter-1.9.drift.crowded.small.90s.unguarded.7",
-            "karpenter-1.9.drift.crowded.small.90s.lastcall.7"
+            "karpenter-1.9.drift.crowded.small.150s.unguarded.7",
+            "karpenter-1.9.drift.crowded.small.150s.lastcall.7"
         ]
     );
     assert_eq!(

@@ -101,10 +101,12 @@ impl Autoscaler {
         self != Self::ClusterAutoscaler
     }
 
-    pub fn usual_seconds(self, size: Size) -> u64 {
+    pub fn usual_seconds(self, way: Way, size: Size) -> u64 {
         match (size, self.is_karpenter()) {
             (Size::Full, false) => 12 * 60,
             (Size::Full, true) => 10 * 60,
+            // The last nodes drift one after another, each once the one before has been replaced.
+            (Size::Small, _) if way == Way::Drift => 150,
             (Size::Small, _) => 90,
         }
     }
@@ -190,7 +192,7 @@ impl std::fmt::Display for Scenario {
         if self.size == Size::Small {
             write!(f, ", small")?;
         }
-        if self.seconds != self.autoscaler.usual_seconds(self.size) {
+        if self.seconds != self.autoscaler.usual_seconds(self.way, self.size) {
             write!(f, ", {} s", self.seconds)?;
         }
         Ok(())
