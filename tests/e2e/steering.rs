@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use kube::api::{ListParams, Patch, PatchParams};
 use lastcall_tests::{
     CLUSTER_AUTOSCALER_TAINT as TAINT, Cluster, Named, PodBuilder, Route, eventually, from_json,
-    refusal, until,
+    refusal, unique, until,
 };
 use serde_json::{Value, json};
 
@@ -114,6 +114,34 @@ async fn a_pod_that_fits_nowhere_else_is_unschedulable_until_the_node_reopens() 
     cluster.taint(&node, TAINT).await;
     let second = wait_for_label(&cluster, &node, true).await.unwrap();
     assert_ne!(second, first, "the pod still matches its node");
+}
+
+#[tokio::test]
+async fn a_steered_pod_also_avoids_a_node_that_closes_before_it_is_placed() {
+    let cluster = Cluster::shared().await;
+    let (first, second) = (cluster.add_node().await, cluster.add_node().await);
+    let busy = cluster.add_node().await;
+    asking_for("4", cluster.pod()).bind(&busy).await;
+    taint_and_wait(&cluster, &first, TAINT).await;
+    let steered = asking_for("1", cluster.pod()).tolerating_everything().create().await;
+    taint_and_wait(&cluster, &second, TAINT).await;
+    wait_for_label(&cluster, &second, true).await;
+
+    // The scheduler cannot be held, so this pod stands in with the affinity from before.
+    let affinity = json!({"spec": {"affinity": steered.spec.unwrap().affinity}});
+    let exempt = cluster.add_namespace().await;
+    cluster
+        .kubectl(&["label", "namespace", &exempt, "lastcall.internal/ignore=true"])
+        .await
+        .success();
+    let late = asking_for("1", cluster.pod()).tolerating_everything().with(affinity.clone());
+    let late = eventually("a pod is left as it is", || async {
+        let pod = late.clone().named(&unique("late")).in_namespace(&exempt).schedule().await;
+        (json!(pod.spec.as_ref().unwrap().affinity) == affinity["spec"]["affinity"]).then_some(pod)
+    })
+    .await;
+
+    assert_eq!(cluster.wait_until_bound(&late).await, busy.name());
 }
 
 #[tokio::test]

@@ -14,7 +14,12 @@ pub struct Affinity {
 pub struct NodeAffinity {
     #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
     pub required: Option<Required>,
+    #[serde(default, rename = "preferredDuringSchedulingIgnoredDuringExecution")]
+    pub preferred: Option<Vec<Preference>>,
 }
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Preference {}
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -44,6 +49,10 @@ impl Affinity {
     pub fn terms(&self) -> Option<&[Term]> {
         let required = self.node_affinity.as_ref()?.required.as_ref()?;
         Some(required.node_selector_terms.as_deref().unwrap_or_default())
+    }
+
+    pub fn prefers_some_nodes(&self) -> bool {
+        self.node_affinity.iter().flat_map(|it| &it.preferred).any(|terms| !terms.is_empty())
     }
 
     pub(crate) fn names_one_node(&self) -> bool {

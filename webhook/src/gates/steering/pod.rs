@@ -123,12 +123,25 @@ fn expressions(pod: &Pod) -> Vec<Value> {
     ours.map(|one| avoiding(&one.values)).collect()
 }
 
+/// Nodes often close one after another, and the required expression names only those that are
+/// closed so far. Karpenter heeds only a pod's heaviest preference, so a pod's own are left alone.
+fn preference(pod: &Pod) -> Option<Value> {
+    let open = json!({"matchExpressions": [{"key": CLOSED_LABEL, "operator": "DoesNotExist"}]});
+    let path = "/spec/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution";
+    let add = json!({"op": "add", "path": path, "value": [{"weight": 100, "preference": open}]});
+    (!pod.spec.affinity.as_deref().is_some_and(Affinity::prefers_some_nodes)).then_some(add)
+}
+
 fn terms_of(pod: &Pod) -> Option<&[Term]> {
     pod.spec.affinity.as_deref().and_then(Affinity::terms)
 }
 
-/// A node has to match any one term, so each gets the expressions.
 fn patch(pod: &Pod, expressions: &[Value]) -> Vec<Value> {
+    requirements(pod, expressions).into_iter().chain(preference(pod)).collect()
+}
+
+/// A node has to match any one term, so each gets the expressions.
+fn requirements(pod: &Pod, expressions: &[Value]) -> Vec<Value> {
     let add = |path: &str, value| json!({"op": "add", "path": format!("/spec/affinity{path}"), "value": value});
     let Some(terms) = terms_of(pod) else {
         let selector = json!({"nodeSelectorTerms": [{"matchExpressions": expressions}]});

@@ -81,7 +81,7 @@ async fn tying_claim(context: &Context<'_>, pod: &Value, denied: &str) -> Result
         else {
             continue;
         };
-        let affinity = Affinity { node_affinity: Some(NodeAffinity { required }) };
+        let affinity = Affinity { node_affinity: Some(NodeAffinity { required, preferred: None }) };
         let can_use = |node: &Node| {
             node.facts(&context.config).is_in_service()
                 && affinity.allows(&node.metadata.name, |key| {
