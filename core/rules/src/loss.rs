@@ -193,7 +193,8 @@ impl Cause {
             }
             Self::Unchecked => {
                 "The deletion gate did not hold the node. Raise the NodePool's \
-                 terminationGracePeriod if it has one, and run `kubectl lastcall doctor`"
+                 terminationGracePeriod if it has one, upgrade a Karpenter that is older than 1.10, \
+                 and run `kubectl lastcall doctor`"
             }
             Self::LeftToDrain => {
                 "The node was removed before its drain had evicted the pod. Have the remover wait \

@@ -11,7 +11,7 @@ async fn a_caller_clears_a_node_and_releases_it() {
     let caller = cluster.user_with_role("lastcall-caller").await;
     let kubeconfig = caller.kubeconfig.to_str().unwrap();
     let node = cluster.add_node().await;
-    let pod = cluster.pod().create().await;
+    let pod = cluster.pod().tolerating_the_cordon().create().await;
     cluster.cordon(&node).await;
     let provider_id = format!("local:///{}", node.name());
 

@@ -30,7 +30,11 @@ pub async fn ended(cluster: &Cluster, pod: &Pod, outcome: &str) -> Value {
     eventually(&format!("{} is {outcome}", pod.name()), || async {
         let mut entries = cluster.lastcall(&arguments).await.json()["entries"].take();
         let entries = entries.as_array_mut().unwrap();
-        entries.retain(|entry| !entry["kind"].as_str().unwrap().starts_with("ScaleDown"));
+        // Another test's closed node may have had the pod steered.
+        entries.retain(|entry| {
+            entry["kind"] != "PodSteered"
+                && !entry["kind"].as_str().unwrap().starts_with("ScaleDown")
+        });
         entries.pop().filter(|entry| entry["outcome"] == outcome && entries.is_empty())
     })
     .await

@@ -8,6 +8,7 @@ use lastcall_rules::Config;
 use lastcall_rules::selector::Selector;
 
 use super::api::{Cluster, labelled};
+use crate::terminal::output::note;
 
 pub struct Replica {
     pub name: String,
@@ -48,6 +49,12 @@ impl Replicas {
         Ok(replicas)
     }
 
+    /// Says which Leases could not be read, if any.
+    pub fn warn(self) -> Self {
+        self.oddities.iter().for_each(|odd| note(format!("warning: {odd}")));
+        self
+    }
+
     /// What is in force now.
     pub fn config(&self) -> Config {
         self.live.last().map_or_else(Config::without_lastcall, |newest| newest.info.config.clone())
@@ -73,6 +80,6 @@ impl Cluster {
     /// What is in force now, or the chart's defaults if that cannot be read. No verdict rests on it.
     pub async fn config(&self) -> Config {
         let replicas = Replicas::read(self, None).await;
-        replicas.map_or_else(|_| Config::of_default_values(), |replicas| replicas.config())
+        replicas.map_or_else(|_| Config::of_default_values(), |replicas| replicas.warn().config())
     }
 }

@@ -69,6 +69,9 @@ impl Sources {
     }
 }
 
+/// News waits 2 s before a replica writes it, and that write can be slow.
+const WRITTEN_WITHIN: jiff::SignedDuration = jiff::SignedDuration::from_secs(10);
+
 impl History {
     pub async fn read(cluster: &Cluster, filter: &Filter) -> Self {
         let now = cluster.server_time().await.unwrap_or_else(|_| Timestamp::now());
@@ -83,10 +86,15 @@ impl History {
         };
         let mut coverage = Coverage::of(stretches, filter.since, now);
         coverage.complete &= record.unreadable.is_none();
-        let (events, clearances) = if coverage.complete {
+        let gaps = Gaps { cluster, filter, coverage: &coverage, now };
+        let (events, clearances) = if coverage.complete && filter.node.is_some() {
+            // People ask about a node right after a refusal, which has yet to reach the record.
+            let (newest, clearances) = gaps.clearances().await;
+            timeline.add_others(newest, Vec::new());
+            (Source::not_needed(), clearances)
+        } else if coverage.complete {
             (Source::not_needed(), Source::not_needed())
         } else {
-            let gaps = Gaps { cluster, filter, coverage: &coverage };
             let (events, clearances) = tokio::join!(gaps.events(), gaps.clearances());
             timeline.add_others(clearances.0, events.0);
             (events.1, clearances.1)
@@ -104,6 +112,7 @@ struct Gaps<'a> {
     cluster: &'a Cluster,
     filter: &'a Filter,
     coverage: &'a Coverage,
+    now: Timestamp,
 }
 
 impl Gaps<'_> {
@@ -116,7 +125,10 @@ impl Gaps<'_> {
         let (mut items, mut oldest) = (Vec::new(), None);
         let keep = |object: K| {
             oldest = object.creation_timestamp().map(|time| time.0).into_iter().chain(oldest).min();
-            let entry = entry_of(&object).filter(|entry| self.coverage.lacks(entry.time));
+            let entry = entry_of(&object).filter(|entry| {
+                self.coverage.lacks(entry.time)
+                    || self.now.duration_since(entry.time) <= WRITTEN_WITHIN
+            });
             let entry = entry.and_then(|entry| self.filter.narrow(entry));
             items.extend(entry.filter(|_| items.len() < MAX_OTHERS));
             Ok(())

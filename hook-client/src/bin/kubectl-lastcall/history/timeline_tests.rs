@@ -91,9 +91,9 @@ fn a_loss_is_blamed_on_audit_mode_only_if_enforcement_would_have_stopped_it() {
         (would(Kind::ScaleDownAborted, Prediction::Stays), (Cause::AuditMode, true)),
         (would(Kind::EvictionHeld, Prediction::WaitedFor), (Cause::LeftToDrain, false)),
     ] {
-        let last = merged(vec![earlier, entry(Kind::PodLost, 2, lost)], true).pop().unwrap();
+        let ending = merged(vec![earlier, entry(Kind::PodLost, 2, lost)], true).pop().unwrap();
 
-        assert_eq!((last.cause.unwrap(), last.saved), expected);
+        assert_eq!((ending.cause.unwrap(), ending.saved), expected);
     }
 }
 

@@ -124,7 +124,7 @@ fn plan_for(args: &args::Remove, candidates: usize) -> Result<Plan> {
 
 /// The server's settings. Without a server, a drain would move pods and remove nothing.
 async fn settings(cluster: &Cluster, args: &args::Remove) -> Result<Config> {
-    let leases = Replicas::read(cluster, None).await;
+    let leases = Replicas::read(cluster, None).await.map(Replicas::warn);
     if args.drain.drain
         && !args.dry_run
         && leases.as_ref().is_ok_and(|it| it.serving().next().is_none())
