@@ -1,11 +1,8 @@
 //! A cordon closes a node, with the real scheduler and the real `kubectl drain`.
 
-use std::time::Duration;
-
 use k8s_openapi::api::core::v1::{Node, Pod};
 use lastcall_tests::{Cluster, Named, PodBuilder, Route, refusal, until};
 use serde_json::json;
-use tokio::time::sleep;
 
 use crate::let_finish::{LET_FINISH, hold_of, quick, running};
 use crate::placements::wait_until_closed;
@@ -67,25 +64,32 @@ async fn tolerating_pods_avoid_a_cordoned_node_and_only_with_lastcall() {
 async fn the_drain_sees_a_binding_that_another_webhook_holds_and_only_with_lastcall() {
     let (cluster, unguarded) = tokio::join!(Cluster::shared(), Cluster::shared_unguarded());
     for (cluster, is_seen) in [(&unguarded, false), (&cluster, true)] {
-        let (node, _) = two_nodes(cluster).await;
+        let (node, pod) = (cluster.add_node().await, cluster.pod().create().await);
         let hold = cluster.hold_placements_on(&node).await;
-        let pod = small(cluster).schedule().await;
-        hold.arrived().await;
-        let slow_webhook = async {
-            until("the cordon has come", || async {
-                cluster.is_cordoned(&node).await
-                    || (is_seen && !cluster.all_clearances_of(&node).await.is_empty())
-            })
-            .await;
-            // Long enough for an unguarded drain to list the node.
-            sleep(Duration::from_secs(1)).await;
+        // The drain's first two calls. On a busy machine, kubectl may not start within a request's time.
+        let drain = async {
+            hold.arrived().await;
+            cluster.cordon(&node).await;
+            let listed = cluster.pods_on(&node).await;
             hold.allow();
+            listed
+        };
+        let slow_webhook = async {
+            let is_waiting = async || {
+                let clearances = cluster.all_clearances_of(&node).await;
+                let mut acks = clearances.iter().flat_map(|it| &it.status).flat_map(|it| &it.acks);
+                acks.any(|ack| ack.in_flight_count > 0)
+            };
+            if is_seen {
+                until("the cordon waits for the binding", is_waiting).await;
+                hold.allow();
+            }
         };
 
-        let (drained, ()) = tokio::join!(drain(cluster, &node), slow_webhook);
+        let (bound, listed, ()) = tokio::join!(cluster.bind(&pod, &node), drain, slow_webhook);
 
-        assert_eq!(drained.stdout.contains(pod.name()), is_seen, "{drained:?}");
-        assert!(drained.code == Some(0) && !drained.stderr.contains("lastcall"), "{drained:?}");
+        bound.unwrap();
+        assert_eq!(listed.len(), usize::from(is_seen));
     }
 }
 

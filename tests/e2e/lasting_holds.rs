@@ -115,14 +115,14 @@ async fn every_hold_ends_at_its_limit_also_while_lastcall_is_down() {
     cluster.cordon(&node).await;
     assert!(hold_of(&cluster, &first).await.is_some());
 
-    until("a runner's newest job is evicted", || async {
+    let newest_is_evicted = async || {
         let newest = job().place(&node, Route::NodeName).await.unwrap();
         cluster.set_phase(&newest, "Running").await;
         let is_held = hold_of(&cluster, &newest).await.is_some();
         sleep(Duration::from_millis(200)).await;
         !is_held
-    })
-    .await;
+    };
+    until("a runner's newest job is evicted", || Box::pin(newest_is_evicted())).await;
     assert_eq!(karpenter.terminate(&machine).await, NOBODY);
     assert!(!is_there(&cluster, &left_behind).await, "it was evicted at its limit");
 

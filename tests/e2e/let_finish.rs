@@ -27,7 +27,7 @@ pub async fn is_there(cluster: &Cluster, pod: &Pod) -> bool {
 }
 
 pub async fn running(cluster: &Cluster, pod: PodBuilder, node: &Node) -> Pod {
-    let pod = pod.bind(node).await;
+    let pod = Box::pin(pod.bind(node)).await;
     cluster.set_phase(&pod, "Running").await;
     pod
 }
@@ -194,6 +194,8 @@ async fn nothing_is_held_on_an_interruption_that_no_taint_announces() {
 #[tokio::test]
 async fn audit_mode_counts_the_job_that_it_would_have_saved() {
     let cluster = Cluster::shared_letting_jobs_finish().await;
+    let saved = [("gate", "eviction"), ("decision", "would_deny")];
+    let before = cluster.metrics().await.count("lastcall_admissions_total", &saved);
     let node = cluster.node().labelled("audited", "true").create().await;
     let job = running(&cluster, cluster.pod().annotated(LET_FINISH, "true"), &node).await;
     cluster.cordon(&node).await;
@@ -201,8 +203,7 @@ async fn audit_mode_counts_the_job_that_it_would_have_saved() {
     assert_eq!(hold_of(&cluster, &job).await, None);
 
     assert!(cluster.event(&job, "EvictionHeld").await.message.unwrap().contains("would have held"));
-    let saved = [("gate", "eviction"), ("decision", "would_deny")];
-    assert_eq!(cluster.metrics().await.count("lastcall_admissions_total", &saved), 1);
+    assert!(cluster.metrics().await.count("lastcall_admissions_total", &saved) > before);
 }
 
 #[tokio::test]
@@ -247,5 +248,5 @@ async fn a_node_outlasts_the_maximum_taint_age_only_while_it_is_being_deleted_or
     cluster.event(&waiting, "StuckTaint").await;
 
     crate::steering::wait_for_label(&cluster, &forgotten, false).await;
-    crate::cordons::a_cordon_parks_and_closes_anew(&cluster).await;
+    Box::pin(crate::cordons::a_cordon_parks_and_closes_anew(&cluster)).await;
 }

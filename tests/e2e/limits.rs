@@ -1,4 +1,4 @@
-//! The bounds in docs/limits.md.
+//! The bounds in docs/dev/bounds.md.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

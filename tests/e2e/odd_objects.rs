@@ -121,6 +121,7 @@ async fn objects_from_the_crds_own_schemas_and_odd_leases_stop_nothing() {
     assert_eq!(cluster.replicas()[1].starts(), 1);
     assert!(cluster.lastcall(&["doctor", "-ojson"]).await.json()["checks"].is_array());
     assert!(!cluster.lastcall(&["audit"]).await.success().contains('\u{1b}'));
+    cluster.node().named("odd-node").create().await;
     assert_eq!(cluster.lastcall(&["why", "node/odd-node"]).await.code, Some(0));
 }
 

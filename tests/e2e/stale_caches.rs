@@ -19,7 +19,8 @@ async fn a_replica_whose_watch_has_expired_lists_again_and_catches_up() {
     let builder = Cluster::builder().values(json!({"leaseDuration": "5m"}));
     let cluster = builder.api_servers(2).audit_log().start().await;
     let replica = &cluster.replicas()[1];
-    let (https, pod) = (cluster.https_of(replica).await, cluster.pod().create().await);
+    let (https, pod) =
+        (cluster.https_of(replica).await, cluster.pod().tolerating_the_cordon().create().await);
     let allows = async |node: &Node| {
         let answer = post_placement(&https, &binding_review(&pod, node.name())).await;
         answer.json()["response"]["allowed"] == true

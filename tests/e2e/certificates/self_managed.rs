@@ -88,7 +88,7 @@ async fn in_strict_mode_no_binding_notices_a_renewal_or_a_ca_rotation() {
     until_guarded(&cluster).await;
 }
 
-/// The fixture follows docs/certificates.md. Later releases must pass this test as it is.
+/// The fixture follows docs/dev/certificates.md. Later releases must pass this test as it is.
 #[tokio::test]
 async fn a_secret_in_the_documented_format_is_used_and_can_be_rotated_by_hand() {
     let values = json!({"replicaCount": 1});
