@@ -5,11 +5,12 @@ export LASTCALL_TEST_HELM ?= $(HELM)
 # The cluster tests mostly wait, so more of them run at once than a small machine has cores.
 export RUST_TEST_THREADS ?= 8
 
-IMAGE ?= lastcall:$(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' deploy/helm/lastcall/Chart.yaml)
+IMAGE ?= lastcall:$(shell deploy/version)
 ENGINE ?= docker
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
+.PHONY: toolchain programs publish test-release
 .PHONY: build test test-nodes test-upgrade dist test-package lint lint-library pin demo chaos model-check crd settings image
 .PHONY: bench bench-quick bench-soak bench-large bench-pool bench-drains bench-autoscalers
 
@@ -24,7 +25,11 @@ test: lint
 
 # Compiles everything again, so it is too slow to be part of `test`.
 test-package: build
-	cargo test --workspace --locked --test package
+	cargo test --workspace --locked --test package -- --skip release::
+
+# Needs the programs for both architectures, and skopeo, docker-registry and qemu-user-static.
+test-release: build programs
+	cargo test --workspace --locked --test package -- release::
 
 # The image and the chart in dist/, on real kubelets.
 test-nodes: build dist
@@ -39,15 +44,28 @@ test-upgrade: build
 		cargo build --workspace --locked --bin lastcall --bin kubectl-lastcall
 	LASTCALL_TEST_RELEASED=$(RELEASED_DIR) cargo test --workspace --locked --test upgrade -- --nocapture
 
-# TARGET is a Rust target, such as aarch64-unknown-linux-gnu. Without it, it is this machine's.
-dist:
-	deploy/dist "$$(command -v helm || { $(MAKE) build >&2 && $(BIN)/find-tool helm; })" $(TARGET)
+toolchain:
+	version=$$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml) && \
+		rustup toolchain install "$$version" --component clippy,rustfmt && rustup override set "$$version"
+
+# TARGET is a Rust target, such as aarch64-unknown-linux-gnu. Without it, each is built that can be.
+programs:
+	deploy/programs $(TARGET)
+
+FIND_HELM = "$$(command -v helm || { $(MAKE) build >&2 && $(BIN)/find-tool helm; })"
+dist: programs
+	deploy/pack $(FIND_HELM) dist
+
+# Pushes what dist/ holds. The release workflow sets TAG, REPOSITORY and DOWNLOADS.
+publish:
+	deploy/publish $(FIND_HELM) dist "$$TAG" "$$REPOSITORY" "$$DOWNLOADS"
 
 lint: build lint-library
 	cargo fmt --all --check
 	tests/layers/test
 	cargo clippy --workspace --all-targets --test package --test upgrade --locked -- -D warnings
 	helm=$$($(BIN)/find-tool helm) && "$$helm" lint --strict deploy/helm/lastcall
+	actionlint=$$($(BIN)/find-tool actionlint) && "$$actionlint" .github/workflows/*.yml
 	go=$$($(BIN)/find-tool go) && cd hook-client/go && CGO_ENABLED=0 "$$go" vet ./... && \
 		diff=$$("$$("$$go" env GOROOT)/bin/gofmt" -d .; echo "$$?") && { [ "$$diff" = 0 ] || ! echo "$$diff"; }
 

@@ -2,6 +2,7 @@
 //! it is not part of `make test`: run `make test-package`.
 
 mod image;
+mod release;
 
 use std::fs;
 

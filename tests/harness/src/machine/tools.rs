@@ -28,6 +28,7 @@ pub enum Tool {
     Helm,
     Promtool,
     Go,
+    Actionlint,
 }
 
 impl Tool {
@@ -53,7 +54,7 @@ impl Tool {
             Self::Helm => helm.map_or(version.0 >= 3, |major| version.0 == major),
             Self::Etcd => version >= (3, 4),
             Self::Go => version >= (1, 24),
-            Self::Promtool => true,
+            Self::Promtool | Self::Actionlint => true,
         };
         let present = on_path(self.name()).find(|path| self.version(path).is_some_and(suits));
         let path = match present {
@@ -74,6 +75,7 @@ impl Tool {
             Self::Helm => "helm",
             Self::Promtool => "promtool",
             Self::Go => "go",
+            Self::Actionlint => "actionlint",
         }
     }
 
@@ -92,6 +94,7 @@ impl Tool {
             // conda-forge's prometheus leaves it out.
             Self::Promtool => return Package::Debian(&["promtool", "prometheus"]),
             Self::Go => "go-nocgo=1.26".into(),
+            Self::Actionlint => "actionlint=1.7".into(),
         })
     }
 
