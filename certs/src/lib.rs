@@ -1,4 +1,4 @@
-//! Issues, rotates and reloads lastcall's serving certificate. `docs/certificates.md` gives the
+//! Issues, rotates and reloads lastcall's serving certificate. `docs/dev/certificates.md` gives the
 //! order of a rotation and the Secret's format.
 //!
 //! `keeper` makes every decision from what was read and the time. `cluster` reads and writes.

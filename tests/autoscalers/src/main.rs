@@ -1,4 +1,4 @@
-//! Measures what lastcall saves and costs under stock autoscalers. See docs/autoscalers.md.
+//! Measures what lastcall saves and costs under stock autoscalers. See docs/dev/benchmarks.md.
 
 mod arguments;
 mod autoscaler;

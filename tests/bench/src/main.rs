@@ -1,4 +1,4 @@
-//! Measures lastcall beside its alternatives on the local cluster. See docs/performance.md.
+//! Measures lastcall beside its alternatives on the local cluster. See docs/dev/benchmarks.md.
 
 mod binds;
 mod burst;

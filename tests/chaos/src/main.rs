@@ -1,5 +1,5 @@
 //! The chaos run: clears and drains nodes in every way while pods aim at them and faults strike,
-//! and then checks the API server's own history. docs/failures.md describes it.
+//! and then checks the API server's own history. docs/dev/chaos.md describes it.
 
 mod api;
 mod checker;

@@ -36,6 +36,7 @@ pub mod races;
 mod release;
 mod settings_page;
 mod stand_in;
+mod survival_table;
 mod table;
 pub mod timeline;
 mod wait;
@@ -58,6 +59,7 @@ pub use objects::{
 };
 pub use settings_page::settings_page;
 pub use stand_in::{RUN_SECONDS, Replica};
+pub use survival_table::readme;
 pub use table::markdown_table;
 pub use wait::{PATIENCE, eventually, eventually_within, until};
 

@@ -1,5 +1,5 @@
 //! Explores every interleaving of a few members, placements, clearances and faults, with the real
-//! rules making each decision. See docs/model-check.md.
+//! rules making each decision. See docs/dev/model-check.md.
 
 mod steps;
 mod work;

@@ -64,7 +64,7 @@ pub fn check_programs(autoscalers: impl Iterator<Item = Autoscaler>) -> Result<(
     ensure!(
         missing.is_empty(),
         "{}\n\nThis benchmark needs stock autoscalers, which you build yourself. See \
-         docs/autoscalers.md.\n\n{VARIABLES_HELP}",
+         docs/dev/benchmarks.md.\n\n{VARIABLES_HELP}",
         missing.join("\n")
     );
     Ok(())

@@ -1,6 +1,7 @@
-//! Rewrites docs/settings.md from the chart's values.yaml.
+//! Rewrites docs/settings.md from the chart's values.yaml, and the README's table from the rules.
 
 fn main() -> std::io::Result<()> {
-    let page = lastcall_tests::repository().join("docs/settings.md");
-    std::fs::write(page, lastcall_tests::settings_page())
+    let root = lastcall_tests::repository();
+    std::fs::write(root.join("docs/settings.md"), lastcall_tests::settings_page())?;
+    std::fs::write(root.join("README.md"), lastcall_tests::readme())
 }

@@ -86,7 +86,7 @@ impl Karpenter {
     /// Merges these fields into the claim.
     pub async fn launch_with(&self, fields: Value) -> Machine {
         let node = self.cluster.node().with(json!({"metadata": {"finalizers": [FINALIZER]}}));
-        self.claim(node.create().await, fields).await
+        Box::pin(async { self.claim(node.create().await, fields).await }).await
     }
 
     /// Takes over a node that exists.
@@ -117,8 +117,8 @@ impl Karpenter {
 
     /// A whole command for one node: the taint, the reason, and the deletion.
     pub async fn disrupt(&self, machine: &Machine) -> Result<(), String> {
-        self.taint(machine).await?;
-        self.give_reason(machine).await;
+        Box::pin(self.taint(machine)).await?;
+        Box::pin(self.give_reason(machine)).await;
         self.delete_claim(machine).await;
         Ok(())
     }
@@ -136,7 +136,7 @@ impl Karpenter {
 
     /// One pass over a node that is being deleted.
     pub async fn pass(&self, machine: &Machine) -> Pass {
-        self.try_pass(machine).await.unwrap_or_else(Pass::Held)
+        Box::pin(self.try_pass(machine)).await.unwrap_or_else(Pass::Held)
     }
 
     /// Passes until the machine is terminated, and gives the pods that were lost with it.
