@@ -203,6 +203,30 @@ async fn helpers_hold_nothing_and_go_last() {
 }
 
 #[tokio::test]
+async fn a_helper_that_has_come_and_gone_is_not_taken_to_be_in_flight() {
+    // No entry of the ledger expires during the test.
+    let cluster = Cluster::builder().values(json!({"commitBound": "10m"})).cold().start().await;
+    let karpenter = cluster.karpenter().await;
+    let (early, late) = tokio::join!(karpenter.launch(), karpenter.launch());
+    let mount = async |machine: &Machine| {
+        let helper = quick(cluster.pod()).of_job().tolerating_everything();
+        helper.place(&machine.node, Route::NodeName).await.unwrap()
+    };
+    let entries = async || cluster.metrics().await.count("lastcall_ledger_entries", &[]);
+    running(&cluster, cluster.pod().owned_by("ReplicaSet", "web"), &late.node).await;
+    mount(&early).await;
+    assert_eq!(entries().await, 2);
+
+    karpenter.delete_claim(&early).await;
+    until("the early helper is settled", || async { entries().await == 1 }).await;
+    karpenter.delete_claim(&late).await;
+    assert!(matches!(karpenter.pass(&late).await, Pass::Held(_)));
+    mount(&late).await;
+
+    until("only the binding is left", || async { entries().await == 1 }).await;
+}
+
+#[tokio::test]
 async fn an_exempt_job_that_lands_after_the_taint_is_waited_for() {
     let cluster = Cluster::shared().await;
     let (karpenter, exempt) = (cluster.karpenter().await, cluster.add_namespace().await);

@@ -75,12 +75,20 @@ impl Packed {
         Some(Self { expires, text: text.concat().into(), lengths, kind })
     }
 
+    fn creates_on(&self, node: &str) -> bool {
+        matches!(self.kind, EntryKind::Create { .. })
+            && self.text.get(..self.lengths[0].into()) == Some(node)
+    }
+
+    fn uid(&self) -> Option<&str> {
+        self.text.get(self.lengths.map(usize::from).iter().sum()..).filter(|uid| !uid.is_empty())
+    }
+
     fn unpack_if_on(&self, wanted: &str) -> Option<Entry> {
         let [node, namespace, name] = self.lengths.map(usize::from);
         let (node, rest) = self.text.split_at_checked(node).filter(|(node, _)| *node == wanted)?;
         let (namespace, rest) = rest.split_at_checked(namespace)?;
-        let (name, uid) = rest.split_at_checked(name)?;
-        let uid = (!uid.is_empty()).then(|| uid.into());
+        let (name, uid) = (rest.get(..name)?, self.uid().map(Into::into));
         let pod = PodId { namespace: namespace.into(), name: name.into(), uid };
         Some(Entry { node: node.into(), pod, kind: self.kind })
     }
@@ -127,6 +135,21 @@ impl Ledger {
     pub fn entries_for(&mut self, node: &str, now: Moment) -> Vec<Entry> {
         self.expire(now);
         self.entries.iter().filter_map(|entry| entry.unpack_if_on(node)).collect()
+    }
+
+    pub fn has_creation_on(&self, node: &str) -> bool {
+        self.entries.iter().any(|entry| entry.creates_on(node))
+    }
+
+    /// The pod was seen stored, so its creation is over. Once it is deleted, no read can show that.
+    pub fn seen_stored(&mut self, pod: &Pod) {
+        let is_its = |entry: &Packed| {
+            entry.creates_on(&pod.spec.node_name) && entry.uid() == Some(&pod.metadata.uid)
+        };
+        let index = self.entries.iter().position(is_its);
+        if let Some(entry) = index.and_then(|index| self.entries.remove(index)) {
+            self.text_bytes -= entry.text.len();
+        }
     }
 
     pub fn len(&mut self, now: Moment) -> usize {

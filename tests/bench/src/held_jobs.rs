@@ -5,8 +5,10 @@ use std::time::Instant;
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::Api;
 use kube::api::{EvictParams, ListParams};
-use lastcall_tests::{ApiCall, Cluster, Named, Route};
+use lastcall_api::NodeClearance;
+use lastcall_tests::{ApiCall, Cluster, Named, Route, until};
 use serde_json::json;
 
 use crate::binds::work_calls;
@@ -31,9 +33,16 @@ pub async fn measure(report: &mut Report) {
     cluster.wait_until_protecting().await;
     stream::iter(&nodes[..NODES]).for_each_concurrent(WRITERS, |node| cluster.cordon(node)).await;
 
-    let first_held = evict(&cluster, &jobs, FIRST_TRIES).await;
+    let first_held = evict(&cluster, &jobs, FIRST_TRIES, WRITERS).await;
+    let clearances = Api::<NodeClearance>::all(cluster.client());
+    until("the cordons' clearances have ended", || async {
+        let all = clearances.list(&ListParams::default()).await;
+        all.is_ok_and(|all| !all.iter().any(NodeClearance::stands))
+    })
+    .await;
+    let holding = peak_memory(&cluster);
     let (calls_before, began) = (work_calls(&cluster).len(), Instant::now());
-    let held = evict(&cluster, &jobs, RETRIES).await;
+    let held = evict(&cluster, &jobs, RETRIES, AT_ONCE).await;
     let (seconds, calls) = (began.elapsed().as_secs_f64(), work_calls(&cluster));
     let left = cluster.pods().list_metadata(&ListParams::default()).await.expect("list pods");
     let running = left.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()).count();
@@ -46,6 +55,7 @@ pub async fn measure(report: &mut Report) {
     report.note("retries that lastcall answered, %", share(held, RETRIES));
     report.note("retries a second", figure(float(JOBS * RETRIES) / seconds));
     report_calls(&calls[calls_before..], report);
+    report.note("memory before the retries, MiB", figure(holding));
     report.judge("peak memory, MiB", peak_memory(&cluster), Target::AtMost(40.0));
 }
 
@@ -57,14 +67,14 @@ async fn start_job(cluster: &Cluster, node: &Node) -> Pod {
 }
 
 /// Gives the number of evictions that lastcall held.
-async fn evict(cluster: &Cluster, jobs: &[Pod], tries: usize) -> usize {
+async fn evict(cluster: &Cluster, jobs: &[Pod], tries: usize, at_once: usize) -> usize {
     let pods = &cluster.pods();
     let evictions = stream::iter(jobs.iter().cycle().take(jobs.len() * tries));
     let answers = evictions.map(|job| async move {
         let answer = pods.evict(job.name(), &EvictParams::default()).await;
         matches!(answer, Err(kube::Error::Api(status)) if status.message.contains("to finish"))
     });
-    answers.buffer_unordered(AT_ONCE).filter(|held| std::future::ready(*held)).count().await
+    answers.buffer_unordered(at_once).filter(|held| std::future::ready(*held)).count().await
 }
 
 /// Events and a node's stamp are written by the clock, at a rate that retries do not change.

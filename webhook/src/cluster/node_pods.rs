@@ -80,6 +80,17 @@ impl NodePods {
         }
     }
 
+    /// A pod that is created and deleted unseen would hold its node's termination for a commit bound.
+    pub fn follow_creations(self: &Arc<Self>, node: &str) {
+        let is_due = self.member.with(|member, _| {
+            member.nodes.get(node).is_some_and(|it| it.deleting)
+                && member.ledger.has_creation_on(node)
+        });
+        if is_due {
+            self.follow(node);
+        }
+    }
+
     /// The pod, if it is on a node that is followed.
     pub fn find(&self, pod: &PodId) -> Option<Arc<Pod>> {
         let key = pod.to_string();

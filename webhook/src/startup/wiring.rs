@@ -75,13 +75,16 @@ impl<'a> Wiring<'a> {
             (Arc::new(pods), Watcher::new(lanes.node_pods.clone(), flags.lease_duration));
         let recorder = Arc::new(Recorder::new(member.config.gates.sees_evictions()));
         let fates = Arc::new(Fates::new(member.clone(), Arc::clone(&recorder)));
-        let observer = Arc::clone(&fates);
+        let (observer, noting) = (Arc::clone(&fates), member.clone());
         let node_pods = Arc::new(NodePods::new(
             member.clone(),
             watcher,
             Arc::clone(&pods),
             supervisor.clone(),
-            Arc::new(move |pod, is_gone| observer.seen(pod, is_gone)),
+            Arc::new(move |pod, is_gone| {
+                noting.with(|member, _| member.ledger.seen_stored(pod));
+                observer.seen(pod, is_gone);
+            }),
         ));
         let namespaces = Arc::new(Namespaces::new(Arc::clone(&member.config)));
         let roster = Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone()));
@@ -151,6 +154,7 @@ impl<'a> Wiring<'a> {
             lane: self.lanes.live_reads.clone(),
             nodes: self.live_nodes(),
             pods: Arc::clone(&self.pods),
+            node_pods: Arc::clone(&self.node_pods),
             recorder: Arc::clone(&self.recorder),
             fates: Arc::clone(&self.fates),
             unplaced: Arc::clone(&self.unplaced),
@@ -296,12 +300,14 @@ impl<'a> Wiring<'a> {
             tasks.clone(),
         ));
         let (store, marker) = (Arc::clone(clearances), Arc::clone(&self.marker));
+        let node_pods = Arc::clone(&self.node_pods);
         let node_changed = move |name: &str, removed| {
             if let Some(removed) = removed {
                 losses.node_removed(name, removed);
             }
             store.node_changed(name);
             marker.node_changed(name);
+            node_pods.follow_creations(name);
         };
         tasks.keep("stamps and labels", Arc::clone(&self.marker).run());
         tasks.keep("waits", Arc::clone(&self.waits).run());

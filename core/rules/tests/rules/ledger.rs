@@ -63,6 +63,22 @@ fn entries_come_back_as_they_were_written() {
 }
 
 #[test]
+fn a_pod_that_was_seen_stored_ends_only_its_own_creation() {
+    let created = |node| entry(node, EntryKind::Create { resists_drain: false });
+    let mut namesake = created("n");
+    namesake.pod.uid = Some("u2".into());
+    let mut ledger = Ledger::new(10, secs(40));
+    for entry in [&binding("n"), &namesake, &created("n2"), &created("n")] {
+        write(&mut ledger, entry, 0);
+    }
+
+    ledger.seen_stored(&pod(json!({"spec": {"nodeName": "n"}})));
+
+    assert_eq!(ledger.entries_for("n", secs(0)), [binding("n"), namesake]);
+    assert!(ledger.has_creation_on("n2") && !ledger.has_creation_on("n3"));
+}
+
+#[test]
 fn long_names_fill_the_ledger_sooner() {
     let mut ledger = Ledger::new(10, secs(40));
     let mut long = binding(&"n".repeat(253));

@@ -21,6 +21,7 @@ use self::words::{Reason, word};
 use super::{Answer, Gate, Review};
 use crate::cluster::SharedMember;
 use crate::cluster::api::{ApiError, Lane};
+use crate::cluster::node_pods::NodePods;
 use crate::cluster::nodes::NodeReader;
 use crate::cluster::pods::{self, Phases, PodLister};
 use crate::recorder::Recorder;
@@ -37,6 +38,7 @@ pub struct PlacementGate {
     pub lane: Lane,
     pub nodes: NodeReader,
     pub pods: Arc<PodLister>,
+    pub node_pods: Arc<NodePods>,
     pub recorder: Arc<Recorder>,
     pub fates: Arc<Fates>,
     pub unplaced: Arc<Unplaced>,
@@ -103,6 +105,7 @@ impl PlacementGate {
             }
             tried = self.admit(placement, &evidence);
         };
+        self.node_pods.follow_creations(&placement.node);
         let answer = word(&ruling, placement);
         if matches!(ruling, Ruling::Deny(_) | Ruling::WouldDeny(_))
             && !placement.dry_run
