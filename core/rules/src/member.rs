@@ -48,8 +48,8 @@ pub struct Member {
     pub warmth: Warmth,
     pub checks: Checks,
     pub(crate) config: Arc<Config>,
-    /// By node name, then by clearance UID.
-    closures: BTreeMap<String, BTreeMap<String, Closure>>,
+    /// By node name, each with its clearance's UID and in that order. Most nodes have only one.
+    closures: BTreeMap<String, Vec<(String, Closure)>>,
     /// The node and the name of each clearance that cannot be read and may stand, by its UID.
     pub unreadable: BTreeMap<String, (String, String)>,
     lease: Option<Lease>,
@@ -117,12 +117,16 @@ impl Member {
     }
 
     pub fn close(&mut self, node: &str, clearance_uid: &str, closure: Closure) {
-        self.closures.entry(node.to_owned()).or_default().insert(clearance_uid.to_owned(), closure);
+        self.reopen(node, clearance_uid);
+        let closures = self.closures.entry(node.to_owned()).or_default();
+        closures.reserve_exact(1);
+        let place = closures.partition_point(|(uid, _)| uid.as_str() < clearance_uid);
+        closures.insert(place, (clearance_uid.to_owned(), closure));
     }
 
     pub fn reopen(&mut self, node: &str, clearance_uid: &str) {
         if let Some(closures) = self.closures.get_mut(node) {
-            closures.remove(clearance_uid);
+            closures.retain(|(uid, _)| uid != clearance_uid);
             if closures.is_empty() {
                 self.closures.remove(node);
             }
@@ -136,7 +140,7 @@ impl Member {
 
     /// The strictest clearance that closes the node.
     pub fn closure(&self, node: &str) -> Option<&Closure> {
-        self.closures.get(node)?.values().max_by_key(|closure| {
+        self.closures.get(node)?.iter().map(|(_, closure)| closure).max_by_key(|closure| {
             (closure.ahead_of.is_none(), closure.ahead_of != Some(Way::Cordon))
         })
     }

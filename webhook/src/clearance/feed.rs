@@ -16,7 +16,7 @@ use lastcall_rules::{Closure, Moment};
 use tokio::sync::watch;
 
 use super::odd::OddClearance;
-use super::store::{Index, Record, State, Trouble};
+use super::store::{Index, Record, SAFE_IS_READ_WITHIN, State, Trouble};
 use super::{Clearances, Workers, clearances, view, worker};
 use crate::cluster::api::ApiError;
 use crate::cluster::membership::OwnLease;
@@ -81,6 +81,7 @@ impl Feed<'_> {
         uid: &str,
         clearance: Arc<NodeClearance>,
         was: Option<State>,
+        age: Duration,
     ) -> State {
         let member = &self.shared.member;
         if !clearance.stands() {
@@ -91,10 +92,11 @@ impl Feed<'_> {
                 Some(State::Ended { seen, .. }) => seen,
                 None => None,
             };
+            let is_spent = clearance.verdict() == Some(Verdict::Safe) && age > SAFE_IS_READ_WITHIN;
             return State::Ended {
                 ended: summarise(&clearance),
                 seen,
-                whole: seen.map(|_| clearance),
+                whole: seen.filter(|_| !is_spent).map(|_| clearance),
             };
         }
         if let Some(State::Standing(updates)) = was {
@@ -166,21 +168,22 @@ impl Store for Feed<'_> {
             }
         }
         let reason = clearance.status.as_ref().and_then(|status| status.reason);
+        let now = self.shared.member.moment();
+        let first_seen = was.as_ref().map_or(now, |was| was.first_seen);
+        let (was, age) = (was.map(|was| was.state), now.saturating_sub(first_seen));
         let record = Record {
             refused: clearance.spec.kind() == ClearanceKind::TaintGate
                 && clearance.spec.decides_a_scale_down()
                 && matches!(reason, Some(Reason::PodsPresent | Reason::PlacementInFlight)),
-            first_seen: was
-                .as_ref()
-                .map_or_else(|| self.shared.member.moment(), |was| was.first_seen),
+            first_seen,
             name: clearance.name_any(),
             verdict: clearance.verdict(),
             cleared_uid: judged.filter(|_| cleared),
             gate_taint: clearance.spec.taint_gate.as_ref().map(|gate| gate.taint_key.clone()),
             listed: true,
-            state: self.state(&node, &uid, Arc::clone(&clearance), was.map(|was| was.state)),
+            state: self.state(&node, &uid, Arc::clone(&clearance), was, age),
         };
-        records.insert(uid.clone(), record);
+        records.insert(uid.clone(), Box::new(record));
         self.forget_odd(&mut index, &uid);
         index.trouble = None;
         self.store.changed.notify_waiters();

@@ -20,6 +20,8 @@ const WATCH_SKEW: Duration = Duration::from_secs(5);
 const BRIEF_TROUBLE: Duration = Duration::from_secs(1);
 /// For how long a gate can still read a clearance that has ended.
 const KEPT_WHOLE: Duration = Duration::from_secs(8);
+/// No gate is still waiting for a `Safe` that ends this long after it was asked for.
+pub(super) const SAFE_IS_READ_WITHIN: Duration = Duration::from_secs(12);
 
 #[derive(Default)]
 pub struct Clearances {
@@ -30,8 +32,8 @@ pub struct Clearances {
 
 #[derive(Default)]
 pub(super) struct Index {
-    /// By node name, then by UID.
-    pub by_node: HashMap<String, HashMap<String, Record>>,
+    /// By node name, then by UID. Boxed, since a map has room for four and most hold one.
+    pub by_node: HashMap<String, HashMap<String, Box<Record>>>,
     /// By UID. The spec can be edited before Kubernetes 1.25, so the first name seen is kept.
     pub node_of: HashMap<String, String>,
     /// By UID.
@@ -109,7 +111,8 @@ impl Clearances {
 
     pub fn pending_count(&self) -> usize {
         let is_pending = |r: &&Record| r.verdict.is_none() && matches!(r.state, State::Standing(_));
-        lock(&self.index).by_node.values().flat_map(HashMap::values).filter(is_pending).count()
+        let index = lock(&self.index);
+        index.by_node.keys().flat_map(|node| index.of_node(node)).filter(is_pending).count()
     }
 
     /// Returns the clearance once it has a verdict or has ended. The caller supplies the deadline.
@@ -210,7 +213,7 @@ impl Clearances {
 
 impl Index {
     fn of_node(&self, node: &str) -> impl Iterator<Item = &Record> {
-        self.by_node.get(node).into_iter().flat_map(HashMap::values)
+        self.by_node.get(node).into_iter().flat_map(HashMap::values).map(AsRef::as_ref)
     }
 }
 

@@ -70,12 +70,17 @@ pub fn spawn(shared: &Arc<Workers>, updates: Updates, lease_created: Timestamp) 
         sentry: None,
         landed: None,
     };
-    let life = Life::new(terms, view::stored(&first));
+    // Boxed, since a task keeps room for two of each argument.
+    let (worker, life) = (Box::new(worker), Box::new(Life::new(terms, view::stored(&first))));
     shared.supervisor.spawn("a clearance's worker", worker.run(life, place));
 }
 
 impl Worker {
-    async fn run(mut self, mut life: Life, mut place: Option<OwnedSemaphorePermit>) {
+    async fn run(
+        mut self: Box<Self>,
+        mut life: Box<Life>,
+        mut place: Option<OwnedSemaphorePermit>,
+    ) {
         let mut decided = self.updates.clone();
         let mut event = Event::Woke;
         loop {
