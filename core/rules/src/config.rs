@@ -30,6 +30,8 @@ pub struct Config {
     #[serde(rename = "maxTaintAgeMillis", with = "millis")]
     pub max_taint_age: Duration,
     pub ledger_capacity: usize,
+    /// An evicted pod gets the condition `DisruptionTarget`, as it does from Kubernetes 1.26.
+    pub evictions_leave_a_trace: bool,
     pub gates: Gates,
 }
 
@@ -82,6 +84,7 @@ impl Default for Config {
             lease_duration: Duration::from_secs(10),
             max_taint_age: Duration::from_mins(15),
             ledger_capacity: 50_000,
+            evictions_leave_a_trace: false,
             gates: Gates::default(),
         }
     }
@@ -121,7 +124,7 @@ impl Config {
             steering_cordoned: true,
             ..Gates::default()
         };
-        Self { gates, ..Self::default() }
+        Self { gates, evictions_leave_a_trace: true, ..Self::default() }
     }
 
     /// A cluster where no replica runs: nothing is enforced.

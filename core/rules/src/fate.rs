@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::marks::LetFinish;
-use crate::{Departure, Pod, later};
+use crate::{Config, Departure, Pod, later};
 
 /// Before Kubernetes 1.26 an eviction leaves no trace on the pod, and only its time tells.
 const EVICTION_TAKES: Duration = Duration::from_secs(5);
@@ -73,12 +73,19 @@ pub struct Rulings {
 
 impl Rulings {
     /// `None` while the pod runs on. `is_gone` says that this was its last state.
-    pub fn outcome(&self, pod: &Pod, is_gone: bool, now: Timestamp) -> Option<PodOutcome> {
+    pub fn outcome(
+        &self,
+        config: &Config,
+        pod: &Pod,
+        is_gone: bool,
+        now: Timestamp,
+    ) -> Option<PodOutcome> {
         let mut conditions = pod.status.conditions.iter();
         let disruption = conditions.find(|it| it.kind == "DisruptionTarget" && it.status == "True");
         let was_stopped = is_gone || pod.is_terminating();
         let was_evicted = match disruption {
             Some(condition) => condition.reason == "EvictionByEvictionAPI",
+            None if config.evictions_leave_a_trace => false,
             None => self.allowed.is_some_and(|at| now <= later(at, EVICTION_TAKES)),
         };
         Some(match (was_stopped, has_done_its_work(pod)) {

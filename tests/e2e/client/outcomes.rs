@@ -166,6 +166,10 @@ async fn what_did_not_happen_is_not_counted() {
     let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", cluster.namespace(), kept.name());
     let refused = cluster.kubectl(&["create", "--raw", &path, "-f", file.to_str().unwrap()]).await;
     assert!(refused.stderr.contains("disruption budget"), "{refused:?}");
+    // An older cluster cannot tell this from the eviction.
+    if cluster.minor_version() >= 26 {
+        cluster.delete_pod(&kept).await;
+    }
     assert_exit(&cluster.lastcall(&["clear", drained.name()]).await, 3, &[]);
     for _ in 0..5 {
         let pinned = cluster.pod().of_job().owned_by("Job", "backup");

@@ -178,7 +178,7 @@ impl Fates {
     pub fn seen(&self, pod: &Pod, is_gone: bool) {
         let (uid, now) = (&pod.metadata.uid, Timestamp::now());
         let Some(rulings) = lock(&self.followed).get(uid).map(|it| it.rulings) else { return };
-        let Some(outcome) = rulings.outcome(pod, is_gone, now) else { return };
+        let Some(outcome) = rulings.outcome(&self.member.config, pod, is_gone, now) else { return };
         let departure =
             self.member.with(|member, _| member.nodes.departure(&pod.spec.node_name, now));
         self.end(uid, outcome, rulings.ended_by(pod, departure.as_ref(), now));

@@ -85,9 +85,9 @@ pub struct Flags {
     /// Cluster Autoscaler looks at a node again after its taint [default: as its own pod shows]
     #[arg(long, env = "LASTCALL_AUTOSCALER_LOOKS_AGAIN")]
     pub autoscaler_looks_again: Option<bool>,
-    /// What is assumed of a Cluster Autoscaler whose pod does not show that
-    #[arg(long, env = "LASTCALL_UNSEEN_AUTOSCALER_LOOKS_AGAIN", default_value_t = false, action = ArgAction::Set)]
-    pub unseen_autoscaler_looks_again: bool,
+    /// The cluster's minor version, which is also assumed of a Cluster Autoscaler that shows none
+    #[arg(long, env = "LASTCALL_KUBERNETES_MINOR", default_value_t = 23)]
+    pub kubernetes_minor: u16,
     /// A cordon closes a node, and the cordon gate's webhook is registered
     #[arg(long, env = "LASTCALL_CORDON_GATE", default_value_t = false, action = ArgAction::Set)]
     pub cordon_gate: bool,
@@ -190,6 +190,7 @@ impl Flags {
             lease_duration: self.lease_duration,
             max_taint_age: self.max_taint_age,
             ledger_capacity: self.ledger_capacity as usize,
+            evictions_leave_a_trace: self.kubernetes_minor >= 26,
             gates: self.gates(),
         }
     }
@@ -204,7 +205,7 @@ impl Flags {
             taint_strict: self.taint_gate_strict,
             taint_window: self.taint_gate_window,
             autoscaler_looks_again: (self.autoscaler_looks_again)
-                .unwrap_or(self.unseen_autoscaler_looks_again),
+                .unwrap_or(self.kubernetes_minor >= 26),
             reads_autoscaler: self.autoscaler_looks_again.is_none(),
             deletion: self.deletion_gate,
             cordon: self.cordon_gate,

@@ -37,8 +37,20 @@ fn a_job_has_finished_only_if_it_ended_before_anything_stopped_it() {
         (seen("job terminating", "Succeeded", ""), false, None, Some(Unknown)),
     ] {
         let rulings = Rulings { allowed: allowed.map(in_seconds), ..Rulings::default() };
-        assert_eq!(rulings.outcome(&pod, is_gone, noon()), expected, "{pod:?}");
+        assert_eq!(rulings.outcome(&Config::default(), &pod, is_gone, noon()), expected, "{pod:?}");
     }
+}
+
+#[test]
+fn where_evictions_leave_a_trace_a_pod_without_one_was_deleted_though_its_eviction_was_allowed() {
+    let rulings = Rulings { allowed: Some(in_seconds(-1)), ..Rulings::default() };
+    let outcome = |disruption| {
+        let pod = seen("job terminating", "Running", disruption);
+        rulings.outcome(&Config::of_default_values(), &pod, false, noon())
+    };
+
+    assert_eq!(outcome(""), Some(PodOutcome::Deleted));
+    assert_eq!(outcome("EvictionByEvictionAPI"), Some(PodOutcome::Evicted));
 }
 
 #[test]

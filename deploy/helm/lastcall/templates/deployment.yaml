@@ -90,7 +90,7 @@ spec:
             {{- if kindIs "bool" $v.taintGate.autoscalerLooksAgain }}
             - --autoscaler-looks-again={{ $v.taintGate.autoscalerLooksAgain }}
             {{- end }}
-            - --unseen-autoscaler-looks-again={{ semverCompare ">=1.26.0-0" .Capabilities.KubeVersion.Version }}
+            - --kubernetes-minor={{ (semver .Capabilities.KubeVersion.Version).Minor }}
             - --cordon-gate={{ $v.cordonGate.enabled }}
             - --deletion-gate={{ $v.deletionGate.enabled }}
             {{- if $v.steering.enabled }}
