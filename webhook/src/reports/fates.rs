@@ -97,7 +97,8 @@ impl Fates {
         entry.flatten().map(|entry| self.recorder.record.note(entry)).is_some()
     }
 
-    /// Its eviction is going ahead, unless a disruption budget refuses it.
+    /// The eviction that `user` sent is going ahead, unless a disruption budget refuses it. With no
+    /// user, lastcall has yet to send one, and the pod may be gone by then.
     pub fn evicting(&self, pod: &Pod, departure: &Departure, outlook: Outlook, user: Option<&str>) {
         let now = Timestamp::now();
         if pod.is_terminating()
@@ -107,8 +108,9 @@ impl Fates {
             return;
         }
         self.follow(pod, departure, |Followed { rulings, requester, .. }| {
-            rulings.allowed = Some(now);
-            *requester = user.map(|user| plain(user, 256)).or(requester.take());
+            if let Some(user) = user {
+                (rulings.allowed, *requester) = (Some(now), Some(plain(user, 256)));
+            }
             if let Outlook::Evicted(eviction) = outlook
                 && departure.enforced
             {
