@@ -120,6 +120,8 @@ fn judge_pods(load: Load, without: &Figures, with: &Figures, audit: &[Total], re
     let both = |of: fn(&Figures) -> u32| format!("{}, {}", of(without), of(with));
     report.note(&label("Jobs, unguarded and guarded"), both(|figures| figures.jobs));
     report.note(&label("Jobs evicted, likewise"), both(|figures| figures.jobs_evicted));
+    let minutes = format!("{}, {}", figure(without.node_minutes), figure(with.node_minutes));
+    report.note(&label("node-minutes, likewise"), minutes);
     // This load always loses pods, so a count of none would show that the count is broken.
     if load == Load::Tolerating {
         let lost = without.pods_lost().into();
