@@ -315,3 +315,22 @@ async fn a_loss_while_every_replica_is_paused_is_never_a_complete_zero() {
     assert!(audit["summary"]["podsLost"].is_null(), "{audit:#}");
     assert_eq!(audit["coverage"]["complete"], false);
 }
+
+#[tokio::test]
+async fn a_loss_while_no_replica_can_watch_nodes_is_never_a_complete_zero() {
+    let cluster = &Cluster::builder().api_links().start().await;
+    let node = cluster.add_node().await;
+    let pod = cluster.bind_new_pod(&node).await;
+    until("the record is whole", || async { audit(cluster).await["summary"]["podsLost"] == 0 })
+        .await;
+
+    cluster.replicas().iter().for_each(|replica| replica.stall_watch("nodes"));
+    cluster.delete_node(&node).await;
+    cluster.delete_pod(&pod).await;
+
+    let is_unknown = || async { audit(cluster).await["summary"]["podsLost"].is_null() };
+    until("the record shows a gap while it lasts", is_unknown).await;
+    cluster.replicas().iter().for_each(Replica::reconnect);
+    wait_for_entry(cluster, &node, "NodeRemoved").await;
+    assert!(is_unknown().await);
+}

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1;
 use kube::api::ListParams;
@@ -12,6 +13,10 @@ use lastcall_rules::{Node, Removed};
 use super::SharedMember;
 use super::api::{ApiError, Lane, resource};
 use super::watch::{PAGE_SIZE, Store, Watcher};
+
+/// Kubernetes deletes a removed node's pods after about 40 s, and a silent watch uses up half of
+/// that before it fails.
+const BLIND_AFTER_FAILING: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct NodeReader {
@@ -106,21 +111,25 @@ impl NodeDirectory {
 }
 
 /// `changed` gets each changed node's name, and the node that had it if that one is gone.
+/// `is_blind` is told whether a node could now go, and its pods too, before the watch shows it.
 pub async fn follow(
     watcher: Watcher,
     member: SharedMember,
     changed: impl Fn(&str, Option<Removed>),
+    is_blind: impl Fn(bool),
 ) -> Infallible {
-    let store = NodeStore { member, changed };
+    let store = NodeStore { member, changed, is_blind, failing_since: None };
     watcher.keep(&resource::<v1::Node>(None), ListParams::default(), store).await
 }
 
-struct NodeStore<F> {
+struct NodeStore<F, B> {
     member: SharedMember,
     changed: F,
+    is_blind: B,
+    failing_since: Option<Instant>,
 }
 
-impl<F: Fn(&str, Option<Removed>)> Store for NodeStore<F> {
+impl<F: Fn(&str, Option<Removed>), B: Fn(bool)> Store for NodeStore<F, B> {
     type Object = NodeObject;
     const WHAT: &'static str = "nodes";
 
@@ -151,5 +160,10 @@ impl<F: Fn(&str, Option<Removed>)> Store for NodeStore<F> {
     fn delete(&mut self, object: NodeObject) {
         let name = object.metadata.name;
         (self.changed)(&name, self.member.with(|member, now| member.nodes.remove(&name, now.wall)));
+    }
+
+    fn ended(&mut self, error: Option<&ApiError>) {
+        self.failing_since = error.map(|_| self.failing_since.unwrap_or_else(Instant::now));
+        (self.is_blind)(self.failing_since.is_some_and(|it| it.elapsed() >= BLIND_AFTER_FAILING));
     }
 }

@@ -22,11 +22,13 @@ pub struct Pages {
     weight: usize,
     has_news: bool,
     has_looked: bool,
+    is_blind: bool,
 }
 
 impl Pages {
     pub fn new(first: RecordPage) -> Self {
-        Self { full: VecDeque::new(), current: first, weight: 0, has_news: true, has_looked: false }
+        let (full, current) = (VecDeque::new(), first);
+        Self { full, current, weight: 0, has_news: true, has_looked: false, is_blind: false }
     }
 
     pub fn add(&mut self, entry: RecordEntry) {
@@ -64,6 +66,9 @@ impl Pages {
     /// The replica can see now. No page covers a time in which it could not, so after one a new
     /// page begins, and this says true.
     pub fn looked(&mut self, now: Timestamp) -> bool {
+        if self.is_blind {
+            return false;
+        }
         let was_blind = now.duration_since(self.current.until) > BLIND_AFTER;
         if !std::mem::replace(&mut self.has_looked, true) {
             (self.current.from, self.has_news) = (now, true);
@@ -75,6 +80,13 @@ impl Pages {
             self.turn(now);
         }
         was_blind
+    }
+
+    /// Readers take a running replica's open page to cover the present, so a blind one closes it.
+    pub fn set_blind(&mut self, is_blind: bool) {
+        if std::mem::replace(&mut self.is_blind, is_blind) != is_blind {
+            (self.current.closed, self.has_news) = (is_blind, true);
+        }
     }
 
     /// Something that has just happened will not be on record.
@@ -96,7 +108,7 @@ impl Pages {
     }
 
     pub fn written(&mut self, page: &RecordPage) {
-        self.full.pop_front_if(|full| page.closed && full.number == page.number);
+        self.full.pop_front_if(|full| full == page);
     }
 
     pub fn not_written(&mut self) {

@@ -82,7 +82,11 @@ impl Record {
         lock(&self.pages).missed_something(Timestamp::now());
     }
 
-    /// Covers the time for as long as this replica runs and holds its Lease.
+    pub fn set_blind(&self, is_blind: bool) {
+        lock(&self.pages).set_blind(is_blind);
+    }
+
+    /// Covers the time for as long as this replica runs, holds its Lease and sees the nodes.
     pub async fn look(&self, member: &SharedMember) -> Infallible {
         loop {
             if member.with(|member, now| member.may_allow(now.moment))

@@ -315,9 +315,11 @@ impl<'a> Wiring<'a> {
             let namespaces = Arc::clone(&self.namespaces).follow(watcher.clone());
             tasks.keep("the watch of namespaces", namespaces);
         }
+        let recording = Arc::clone(recorder);
+        let is_blind = move |is_blind| recording.record.set_blind(is_blind);
         tasks.keep(
             "the watch of nodes",
-            nodes::follow(watcher.clone(), member.clone(), node_changed),
+            nodes::follow(watcher.clone(), member.clone(), node_changed, is_blind),
         );
         tasks.keep("the watch of Leases", Arc::clone(roster).follow(watcher.clone()));
         tasks.keep("reaping", Arc::clone(roster).reap(upkeep.clone(), leases.clone()));
