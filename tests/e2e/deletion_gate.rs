@@ -264,35 +264,56 @@ async fn a_held_job_keeps_its_daemons() {
 }
 
 #[tokio::test]
+async fn an_ungated_claim_frees_the_daemons_too_and_is_named_as_the_cause() {
+    let cluster = Cluster::shared().await;
+    let karpenter = cluster.karpenter().await;
+    let machine = karpenter.launch().await;
+    let shipper = quick(cluster.pod()).owned_by("DaemonSet", "logs");
+    let shipper = running(&cluster, shipper, &machine.node).await;
+    let job = tolerating_job(&cluster, &machine.node).await;
+    karpenter.disrupt(&machine).await.unwrap();
+    held_for_a_job(&karpenter, &machine).await;
+    cluster.event(&shipper, "EvictionHeld").await;
+
+    let annotate =
+        ["annotate", "nodeclaim", machine.claim.name(), "lastcall.internal/ungated=true"];
+    cluster.kubectl(&annotate).await.success();
+
+    // The real Karpenter waits 5 s here, in which every replica sees the stamp.
+    assert_eq!(karpenter.pass(&machine).await, Pass::Going);
+    until("the stamp says so", || async {
+        let annotations = cluster.current_node(&machine.node).await.metadata.annotations;
+        annotations.is_some_and(|it| it["lastcall.internal/closing"].contains("ungated"))
+    })
+    .await;
+    assert_eq!(karpenter.terminate(&machine).await, [job.name()]);
+    let message = cluster.event(&job, "PodLost").await.message.unwrap();
+    assert!(message.contains("NodeClaim was annotated lastcall.internal/ungated"), "{message}");
+}
+
+#[tokio::test]
 async fn a_hold_ends_with_an_eviction_when_the_machine_is_going_anyway() {
     let cluster = Cluster::shared().await;
     let karpenter = cluster.karpenter().await;
-    for change in ["a spot notice", "a minute of NotReady", "terminationGracePeriod", "ungated"] {
+    for change in ["a spot notice", "a minute of NotReady", "terminationGracePeriod"] {
         let (machine, job) = begin(&cluster, &karpenter, "consolidation").await;
         not_ready_for(&cluster, &machine.node, 1).await;
         held_for_a_job(&karpenter, &machine).await;
-        let annotate = async |key: &str, value: &str| {
-            let patch = Patch::Merge(json!({"metadata": {"annotations": {key: value}}}));
-            let params = PatchParams::default();
-            karpenter.claims.patch(machine.claim.name(), &params, &patch).await.unwrap();
-        };
         match change {
             "a spot notice" => {
                 cluster.taint(&machine.node, "aws-node-termination-handler/spot-itn").await;
             }
             "a minute of NotReady" => not_ready_for(&cluster, &machine.node, 61).await,
-            "ungated" => annotate("lastcall.internal/ungated", "true").await,
             _ => {
                 let now = format!("{:.0}", Timestamp::now());
-                annotate("karpenter.sh/nodeclaim-termination-timestamp", &now).await;
+                let deadline = json!({"karpenter.sh/nodeclaim-termination-timestamp": now});
+                let patch = Patch::Merge(json!({"metadata": {"annotations": deadline}}));
+                let params = PatchParams::default();
+                karpenter.claims.patch(machine.claim.name(), &params, &patch).await.unwrap();
             }
         }
-        let lost = karpenter.terminate(&machine).await;
-        if change == "ungated" {
-            assert_eq!(lost, [job.name()]);
-        } else {
-            until(&format!("{change} evicts"), || async { !is_there(&cluster, &job).await }).await;
-        }
+        karpenter.terminate(&machine).await;
+        until(&format!("{change} evicts"), || async { !is_there(&cluster, &job).await }).await;
     }
 
     let (machine, job) = begin(&cluster, &karpenter, "a spot interruption").await;

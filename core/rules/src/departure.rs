@@ -70,6 +70,7 @@ impl Departure {
             since: stamp.map_or(now, |stamp| stamp.since),
             lapsed: stamp.is_none() || (fresh.way == Way::Cordon && !has_others),
             interrupted: fresh.interrupted || stamp.is_some_and(|stamp| stamp.interrupted),
+            ungated: fresh.ungated || stamp.is_some_and(|stamp| stamp.ungated),
             ..fresh
         })
     }

@@ -119,7 +119,7 @@ impl Loss {
             Outlook::Dies(Death::Insisted) if !known.cleared => Cause::Insisted,
             Outlook::Terminating => Cause::CutShort,
             _ if known.cleared => Cause::FailedOpen,
-            Outlook::Dies(Death::LeftBehind) if node.ungated => Cause::Ungated,
+            Outlook::Dies(Death::LeftBehind) if departure.ungated => Cause::Ungated,
             Outlook::Dies(Death::LeftBehind) => Cause::LeftBehind,
             Outlook::Dies(Death::Missed) => Cause::Unguarded,
             Outlook::Dies(_) => Cause::Unasked,
@@ -172,7 +172,7 @@ impl Cause {
                  with `kubectl lastcall remove --drain`"
             }
             Self::Ungated => {
-                "The drain left the pod behind, and the node was annotated \
+                "The drain left the pod behind, and the node or its NodeClaim was annotated \
                  lastcall.internal/ungated. Without that annotation, lastcall holds the node"
             }
             Self::LeftBehind => {

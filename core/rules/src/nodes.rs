@@ -169,6 +169,11 @@ impl Nodes {
         self.note(name, |_, sighting| sighting.stamp.iter_mut().for_each(|it| it.gated = true));
     }
 
+    /// The deletion gate has let it go because its `NodeClaim` says so.
+    pub fn ungate(&mut self, name: &str) {
+        self.note(name, |_, sighting| sighting.stamp.iter_mut().for_each(|it| it.ungated = true));
+    }
+
     /// Changes the stamp of a node that the deletion gate is holding. Karpenter has backed off for
     /// up to 10 s by then, and any write to the node makes it ask again at once.
     pub fn wake_remover(&mut self, name: &str, now: Timestamp) {

@@ -33,6 +33,9 @@ pub struct Stamp {
     /// The deletion gate has been asked about it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub gated: bool,
+    /// Its `NodeClaim` is annotated to keep the gates from holding its removal.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ungated: bool,
     /// The value of steering's label, while the node is to have one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
@@ -97,6 +100,7 @@ impl Stamp {
                 signs,
                 interrupted: false,
                 gated: false,
+                ungated: false,
                 label: None,
             };
         };
@@ -128,6 +132,7 @@ impl Stamp {
             renewed,
             interrupted,
             gated: self.gated || stored.gated,
+            ungated: self.ungated || stored.ungated,
             signs: self.signs,
             ..stored.clone()
         }

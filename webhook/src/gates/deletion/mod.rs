@@ -188,6 +188,10 @@ impl DeletionGate {
         let Some((node, mut departure)) = self.departing(name).await? else {
             return Ok(Reason::NotGated.into());
         };
+        // Or else the evictions of a job's daemons would still be held, and the drain with them.
+        if claim.is_ungated() && self.stored(claim).await?.is_some_and(|it| it.is_ungated()) {
+            self.member.with(|member, _| member.nodes.ungate(name));
+        }
         if claim.is_ungated() || self.terminates_unasked(review).await {
             return Ok(Reason::NotGated.into());
         }

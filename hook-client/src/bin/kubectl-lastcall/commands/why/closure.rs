@@ -86,7 +86,7 @@ fn exception(context: &Context<'_>, departure: &Departure) -> Option<&'static st
         Some("Its machine is being taken away or is lost, so lastcall holds nothing there.")
     } else {
         departure.ungated.then_some(
-            "It is annotated lastcall.internal/ungated, so lastcall holds nothing there.",
+            "It or its NodeClaim is annotated lastcall.internal/ungated, so lastcall holds nothing there.",
         )
     }
 }

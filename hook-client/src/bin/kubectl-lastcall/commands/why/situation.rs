@@ -67,8 +67,8 @@ impl Situation {
                 let claims = into.noting(cluster.list_custom::<NodeClaim>(GROUP, PLURAL).await);
                 let claim = claims.into_iter().flatten().find(|it| it.status.node_name == *name);
                 departure.deadline = claim.as_ref().and_then(|it| it.metadata.annotations.deadline);
-                config.gates.deletion &=
-                    !claim.is_some_and(|it| it.is_ungated() || it.is_past_the_gate());
+                departure.ungated |= claim.as_ref().is_some_and(NodeClaim::is_ungated);
+                config.gates.deletion &= !claim.is_some_and(|it| it.is_past_the_gate());
             }
         }
         let (pods, budgets) = (into.noting(pods), into.noting(budgets).unwrap_or_default());
