@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::Node;
 use lastcall_client::NodeClearance;
 use lastcall_tests::{Cluster, Named, Output, Route, refusal, run, until};
 use nix::sys::signal::Signal;
+use tokio::signal::unix;
 
 use super::{Background, assert_exit};
 
@@ -196,6 +197,8 @@ async fn the_command_is_stopped_when_its_clearance_ends() {
 
 #[tokio::test]
 async fn the_command_of_a_dead_or_paused_run_is_stopped() {
+    // Under nohup, the run would inherit an ignored SIGHUP. A handler is not inherited.
+    let _hangups = unix::signal(unix::SignalKind::hangup()).unwrap();
     let cluster = &Cluster::shared().await;
     let case = async |signal| {
         let node = cluster.add_node().await;
