@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::EvictParams;
+use kube::api::{EvictParams, Patch, PatchParams};
 use lastcall_tests::{Cluster, Named, Pass, Replica, Route, eventually, until};
 use serde_json::json;
 use tokio::time::sleep;
@@ -99,6 +99,30 @@ async fn no_fault_ends_a_hold_and_a_retry_needs_no_api_call() {
     }
     until("its hold ends", || async { try_to_evict(&cluster, &jobs[0]).await.is_ok() }).await;
     assert_eq!(karpenter.terminate(&machine).await, NOBODY);
+}
+
+#[tokio::test]
+async fn a_replica_that_cannot_read_lets_no_job_go_on_what_it_remembers() {
+    let values = json!({"letFinish": {"enabled": true}});
+    let cluster = Cluster::builder().values(values).api_links().start().await;
+    let (node, _spare) = (cluster.add_node().await, cluster.add_node().await);
+    let late = running(&cluster, cluster.pod().of_job(), &node).await;
+    let held = running(&cluster, cluster.pod().annotated(LET_FINISH, "true"), &node).await;
+    let replica = &cluster.replicas()[0];
+    cluster.pin_service_to(replica);
+    cluster.cordon(&node).await;
+    until("it watches the node's pods", || async {
+        assert!(hold_of(&cluster, &held).await.is_some());
+        replica.metrics().await.count("lastcall_held_jobs", &[]) >= 1
+    })
+    .await;
+
+    replica.cut_off();
+    let asks = Patch::Merge(json!({"metadata": {"annotations": {LET_FINISH: "true"}}}));
+    cluster.pods().patch(late.name(), &PatchParams::default(), &asks).await.unwrap();
+
+    let why = try_to_evict(&cluster, &late).await.expect_err("the job was evicted");
+    assert!(why.contains("eviction held: lastcall could not check pod"), "{why}");
 }
 
 #[tokio::test]

@@ -141,6 +141,11 @@ impl Judged {
         let (departure, outlook) = self.departure.as_ref()?;
         Some((departure, outlook.holds_eviction()?))
     }
+
+    /// Nothing is held on its node, whatever has become of the pod.
+    fn is_beyond_holding(&self) -> bool {
+        self.departure.as_ref().is_some_and(|(it, _)| it.interrupted || it.ungated || !it.enforced)
+    }
 }
 
 impl Gate for EvictionGate {
@@ -161,7 +166,7 @@ impl Gate for EvictionGate {
         if let Some(judged) = remembered.as_ref().filter(|judged| judged.hold().is_some()) {
             return self.answer(review, judged);
         }
-        // An eviction cannot be taken back, so memory alone lets none through while reads work.
+        // An eviction cannot be taken back, so it needs a live read.
         let why = match WAITING.try_acquire() {
             Ok(_place) => match timeout_at(deadline, Box::pin(self.read(review, interrupts))).await
             {
@@ -173,9 +178,11 @@ impl Gate for EvictionGate {
             Err(_) => "too many evictions are being checked at once".to_owned(),
         };
         let why = format!("lastcall could not check pod {id}: {why}");
-        match remembered {
+        let holds = !interrupts && self.member.config.holds_unchecked_evictions(&id.namespace);
+        // Memory may lack the taint or the annotation that would hold this pod.
+        match remembered.filter(|judged| !holds || judged.is_beyond_holding()) {
             Some(judged) => self.answer(review, &judged),
-            None if !interrupts && self.member.config.holds_unchecked_evictions(&id.namespace) => {
+            None if holds => {
                 Answer::new(Reason::UnknownAndHeld, &format!("eviction held: {why}. Try again"))
             }
             None => Answer::new(Reason::Unknown, &format!("eviction allowed, but {why}")),
