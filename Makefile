@@ -12,7 +12,7 @@ BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
 .PHONY: toolchain programs publish test-release
 .PHONY: build test test-nodes test-upgrade dist test-package lint lint-library pin demo chaos model-check crd settings image
-.PHONY: bench bench-quick bench-soak bench-large bench-pool bench-drains bench-autoscalers
+.PHONY: bench bench-quick bench-soak bench-large bench-pool bench-drains bench-autoscalers bench-outages
 
 build:
 	cargo build --workspace --locked
@@ -102,6 +102,9 @@ model-check:
 bench bench-quick bench-soak bench-large bench-pool bench-drains:
 	cargo build --workspace --locked --release --bin bench --bin lastcall --bin kubectl-lastcall --example baseline
 	@$(dir $(BIN))release/bench $(or $(patsubst bench-%,%,$(filter bench-%,$@)),full) $(ARGS)
+
+bench-outages:
+	@$(MAKE) bench-autoscalers ARGS="--outages --seed=1 --results=$(dir $(BIN))bench-outages $(ARGS)"
 
 bench-autoscalers:
 	cargo build --workspace --locked --release --bin bench-autoscalers --bin lastcall --bin kubectl-lastcall

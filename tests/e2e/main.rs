@@ -27,6 +27,7 @@ mod plan;
 mod races;
 mod release;
 mod released;
+mod replace_first;
 mod reviews;
 mod stale_caches;
 mod start_up;

@@ -55,7 +55,8 @@ start_control_plane
 start_nodes
 
 story "install, and helm test"
-quietly helm install lastcall "$KIT/chart.tgz" --namespace lastcall --create-namespace --set letFinish.enabled=true
+quietly helm install lastcall "$KIT/chart.tgz" --namespace lastcall --create-namespace --set letFinish.enabled=true \
+    --set replaceFirst.enabled=true
 wait_until "both replicas are ready" two_are_ready
 assert_spread
 quietly helm test lastcall --namespace lastcall --logs
@@ -104,6 +105,51 @@ grep -qF "eviction held" "$STATE/last" || fail "the drain did not wait: $(cat "$
 grep -qx Succeeded phases || fail "the job did not succeed: $(cat phases)"
 wait_until "the audit counts the job" says "job finished" kubectl lastcall audit --pod job
 quietly kubectl uncordon "$spare"
+
+story "a service of one replica fails requests in a drain, but none if it is replaced first"
+quietly kubectl create -f - << END
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: shop}
+spec:
+  selector: {matchLabels: {app: shop}}
+  template:
+    metadata: {labels: {app: shop}}
+    spec:
+      terminationGracePeriodSeconds: 3
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - {weight: 100, preference: {matchFields: [{key: metadata.name, operator: In, values: [$spare]}]}}
+      containers:
+        - name: web
+          image: shell:1
+          command: [/busybox, sh, -c, "/busybox sleep 3; echo open > /dev/shm/index.html; /busybox httpd -f -p 80 -h /dev/shm"]
+          readinessProbe: {httpGet: {port: 80}, periodSeconds: 1}
+END
+quietly kubectl expose deployment shop --port=80
+shop=$(kubectl get service shop -o 'jsonpath={.spec.clusterIP}')
+call_shop() { [ "$("$KIT/shell/busybox" timeout 2 "$KIT/shell/busybox" wget -qO- "http://$shop" 2> /dev/null)" = open ]; }
+shop_is_on_spare() { [ "$(kubectl get pods -l app=shop -o 'jsonpath={.items[*].spec.nodeName}')" = "$spare" ] && call_shop; }
+# Usage: drain_shop ANNOTATION. Prints how many requests failed, and how many there were.
+drain_shop() {
+    wait_until "the shop answers from the spare node" shop_is_on_spare
+    quietly kubectl annotate pods -l app=shop "$1"
+    : > answers
+    (while [ -e answers ]; do { call_shop && echo ok || echo failed; } >> calls & sleep 0.1; done && wait) &
+    local client=$!
+    quietly kubectl drain "$spare" --force --timeout=120s
+    quietly kubectl rollout status deployment/shop --timeout=120s
+    rm answers && wait "$client"
+    echo "$(grep -c failed calls) $(wc -l < calls)" && rm calls
+    quietly kubectl uncordon "$spare"
+    wait_until "the node takes pods again" run_pod probe 1 "$on_spare" --dry-run=server
+    quietly kubectl delete pods -l app=shop
+}
+without=$(drain_shop lastcall.internal/replace-first=false) with=$(drain_shop unrelated=true)
+echo "       ${without/ / of } requests failed without, and ${with/ / of } with"
+[ "${without% *}" -gt 0 ] && [ "${with% *}" = 0 ] && [ "${with#* }" -ge 30 ] || fail "that is not as it should be"
+quietly kubectl delete deployment,service shop
 
 story "a rollout keeps the guard up, and the replicas apart"
 quietly kubectl create -f - <<< '{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "closed"},

@@ -12,6 +12,7 @@ mod hooks;
 #[doc(hidden)]
 pub mod http;
 mod recorder;
+mod replacements;
 mod reports;
 mod startup;
 mod supervisor;

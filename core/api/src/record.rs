@@ -124,6 +124,7 @@ pub enum Happening {
     ClearanceRevoked,
     DeletionHeld,
     EvictionHeld,
+    ReplacementStarted,
     JobFinished,
     PodEvicted,
     /// For a pod that neither finished nor was evicted.

@@ -61,6 +61,10 @@ pub struct Gates {
     /// For a node that is only cordoned. `None` means the limit.
     pub let_finish_cordon_limit_seconds: Option<u64>,
     pub let_finish_fail_open: bool,
+    pub replace_first: bool,
+    pub replace_first_namespaces: Selector,
+    #[serde(rename = "replaceFirstLimitSeconds", with = "seconds")]
+    pub replace_first_limit: Duration,
 }
 
 /// What the config says of one namespace. The default is an ordinary one.
@@ -70,6 +74,8 @@ pub struct Namespace {
     pub exempt: bool,
     /// It is outside `letFinish.namespaceSelector`.
     pub unselected: bool,
+    /// It is outside `replaceFirst.namespaceSelector`.
+    pub unreplaced: bool,
 }
 
 impl Default for Config {
@@ -109,6 +115,9 @@ impl Default for Gates {
             let_finish_limit: Duration::from_hours(1),
             let_finish_cordon_limit_seconds: None,
             let_finish_fail_open: false,
+            replace_first: false,
+            replace_first_namespaces: Selector::default(),
+            replace_first_limit: Duration::from_mins(5),
         }
     }
 }
@@ -151,21 +160,36 @@ impl Config {
             exempt: labels.contains_key(IGNORE_LABEL)
                 || self.exempt_namespaces.iter().any(|exempt| exempt == name),
             unselected: !self.gates.let_finish_namespaces.matches(labels),
+            unreplaced: !self.gates.replace_first_namespaces.matches(labels),
         }
+    }
+
+    /// Whether its replicas have the rights to hand a pod over, and back.
+    pub fn replaces_first(&self) -> bool {
+        self.gates.replace_first && !self.audit
     }
 
     /// Whether an eviction in this namespace has to wait while it cannot be checked.
     pub fn holds_unchecked_evictions(&self, namespace: &str) -> bool {
         let Gates { let_finish, let_finish_fail_open, .. } = self.gates;
-        let is_critical = self.critical_namespaces.iter().any(|critical| critical == namespace);
-        let_finish && !let_finish_fail_open && !self.audit && !is_critical
+        let_finish && !let_finish_fail_open && self.may_hold_unchecked(namespace)
+    }
+
+    /// Whether any gate may keep a request in this namespace waiting while it cannot be checked.
+    pub fn may_hold_unchecked(&self, namespace: &str) -> bool {
+        !self.audit && self.critical_namespaces.iter().all(|critical| critical != namespace)
     }
 }
 
 impl Gates {
     /// Whether the eviction webhook is registered.
     pub fn sees_evictions(&self) -> bool {
-        self.let_finish || self.deletion || self.cordon
+        self.holds_evictions() || self.deletion || self.cordon
+    }
+
+    /// Whether the eviction gate ever says no.
+    pub fn holds_evictions(&self) -> bool {
+        self.let_finish || self.replace_first
     }
 
     pub fn cordon_limit(&self) -> Duration {

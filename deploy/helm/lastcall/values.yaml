@@ -103,6 +103,15 @@ letFinish:
   # except in criticalNamespaces.
   failOpen: false
 
+replaceFirst:
+  # Start the replacement of a Deployment's pod before that pod is evicted from a draining node.
+  # A pod that must never run twice opts out with the annotation lastcall.internal/replace-first: "false".
+  enabled: false
+  # For how long the eviction waits for the replacement to become available.
+  limit: 5m
+  # Narrows it to some namespaces, with matchLabels and matchExpressions. Empty means all.
+  namespaceSelector: {}
+
 # The keys of the taints that close a node.
 taints:
   # Their owner may terminate the node without another look.

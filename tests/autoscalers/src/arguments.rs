@@ -38,6 +38,12 @@ pub struct Arguments {
     /// of 100%. Such a run shows what is lost or stranded, and is too short to judge what it costs.
     #[arg(long)]
     small: bool,
+    /// The cells that show outages: small, with pods that take 8 s to start, for `kubectl drain` and for each autoscaler whose program is given.
+    #[arg(long, conflicts_with_all = ["autoscaler", "way", "load", "variant", "cells"])]
+    outages: bool,
+    /// How long a service's pod takes to become Ready [default: 0, and 8 for the loads singles and packed]. Give such runs a directory of their own.
+    #[arg(long, value_name = "SECONDS")]
+    start_seconds: Option<u64>,
     /// Each cell runs once with each seed, which decides how long each Job runs.
     #[arg(long, value_delimiter = ',', default_value = "1,2,3")]
     seed: Vec<u64>,
@@ -78,8 +84,8 @@ fn parse_cell(text: &str) -> Result<Choice, String> {
         return Err("write a cell like karpenter/drift/jobs/lastcall".into());
     };
     let (autoscaler, way) = (Autoscaler::from_str(autoscaler, false)?, Way::from_str(way, false)?);
-    if !autoscaler.is_karpenter() && way != Way::Consolidation {
-        return Err(format!("only Karpenter removes nodes by {way}"));
+    if !autoscaler.has(way) {
+        return Err(format!("{autoscaler} does not remove nodes by {way}"));
     }
     Ok((autoscaler, way, Load::from_str(load, false)?, Variant::from_str(variant, false)?))
 }
@@ -87,15 +93,27 @@ fn parse_cell(text: &str) -> Result<Choice, String> {
 /// The cells that are run unless others are listed: those that have a target, and their controls.
 fn is_usual((autoscaler, way, load, variant): Choice) -> bool {
     let is_for_costs = way == Way::Consolidation && autoscaler != Autoscaler::OldKarpenter;
-    let has_way = match autoscaler {
-        Autoscaler::ClusterAutoscaler => way == Way::Consolidation,
-        Autoscaler::Karpenter => true,
-        Autoscaler::OldKarpenter => way.is_voluntary(),
-    };
+    let has_way = autoscaler.has(way) && !way.is_by_hand() && (autoscaler != Autoscaler::OldKarpenter || way.is_voluntary());
     match load {
-        Load::Crowded => has_way && !variant.is_for_jobs(),
+        _ if !has_way || variant == Variant::ReplaceFirst || load.is_for_outages() => false,
+        Load::Crowded => !variant.is_for_jobs(),
         _ => is_for_costs && (load.has_jobs() || !variant.is_for_jobs()),
     }
+}
+
+fn for_outages() -> Vec<Choice> {
+    use Autoscaler::{ClusterAutoscaler, Karpenter, Kubectl};
+    let scenarios = [
+        (Kubectl, Way::OneByOne, Load::Singles),
+        (Kubectl, Way::CordonedFirst, Load::Singles),
+        (Kubectl, Way::AllAtOnce, Load::Singles),
+        (Karpenter, Way::Consolidation, Load::Singles),
+        (Karpenter, Way::Drift, Load::Singles),
+        (Karpenter, Way::Drift, Load::Packed),
+        (ClusterAutoscaler, Way::Consolidation, Load::Singles),
+    ];
+    let given = scenarios.into_iter().filter(|(autoscaler, ..)| autoscaler.is_given());
+    given.flat_map(|(autoscaler, way, load)| [Variant::Unguarded, Variant::ReplaceFirst].map(|it| (autoscaler, way, load, it))).collect()
 }
 
 fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
@@ -106,12 +124,13 @@ impl Arguments {
     /// Runs that are compared are neighbours, so that they share the machine's ups and downs.
     pub fn runs(&self, build: &Path) -> Result<Vec<Run>> {
         let mut runs: Vec<Run> = Vec::new();
-        let size = if self.small { Size::Small } else { Size::Full };
-        let peak = self.peak.map_or(size.usual_peak(), Into::into);
-        let disruption_budget = self.disruption_budget.unwrap_or(size.usual_disruption_budget());
         for &seed in &self.seed {
             for (autoscaler, way, load, variant) in self.cells() {
-                let usual = autoscaler.usual_seconds(way, size);
+                let size = if self.small || load.is_for_outages() { Size::Small } else { Size::Full };
+                let peak = self.peak.map_or(size.usual_peak(), Into::into);
+                let disruption_budget = self.disruption_budget.unwrap_or(size.usual_disruption_budget());
+                let start_seconds = self.start_seconds.unwrap_or(if load.is_for_outages() { 8 } else { 0 });
+                let usual = autoscaler.usual_seconds(way, load, size);
                 let seconds = self.duration.map_or(usual, |duration| duration.as_secs());
                 ensure!(seconds > 0, "--duration must be at least 1s");
                 let scenario = Scenario { autoscaler, way, load, size, seconds };
@@ -119,7 +138,7 @@ impl Arguments {
                 if runs.iter().all(|run| (run.cell, run.seed) != (cell, seed)) {
                     let (build, results) = (absolute(build)?, absolute(&self.results)?);
                     let values = self.values.clone();
-                    runs.push(Run { cell, seed, peak, disruption_budget, values, build, results });
+                    runs.push(Run { cell, seed, peak, disruption_budget, start_seconds, values, build, results });
                 }
             }
         }
@@ -128,7 +147,9 @@ impl Arguments {
     }
 
     fn cells(&self) -> Vec<Choice> {
-        if !self.cells.is_empty() {
+        if self.outages {
+            return for_outages();
+        } else if !self.cells.is_empty() {
             return self.cells.clone();
         }
         let mut cells = Vec::new();

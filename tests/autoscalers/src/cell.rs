@@ -21,6 +21,8 @@ pub enum Autoscaler {
     #[value(name = "karpenter-1.9")]
     #[strum(serialize = "karpenter-1.9")]
     OldKarpenter,
+    /// No autoscaler: an operator replaces the nodes with `kubectl drain`.
+    Kubectl,
 }
 
 /// Why the nodes go.
@@ -38,6 +40,12 @@ pub enum Way {
     Expiry,
     /// Someone runs `kubectl delete node` on Karpenter's nodes.
     Deletion,
+    /// `kubectl drain` takes one node at a time.
+    OneByOne,
+    /// The same after the whole pool was cordoned.
+    CordonedFirst,
+    /// It takes all nodes at once.
+    AllAtOnce,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -62,6 +70,10 @@ pub enum Load {
     Tolerating,
     /// Those, a tolerating service, one with mount pods, their budgets, an exempt one, and a daemon on each node.
     Crowded,
+    /// 12 Deployments of one replica and 3 of two. For `kubectl drain`, also 2 of one replica under a budget.
+    Singles,
+    /// The same with pods that fill three quarters of each node.
+    Packed,
 }
 
 #[derive(
@@ -78,6 +90,8 @@ pub enum Variant {
     LetFinish,
     /// No lastcall, and each Job has the autoscaler's own mark against eviction.
     Marks,
+    /// lastcall, replacing pods first.
+    ReplaceFirst,
 }
 
 /// Within one of these, the variants are compared.
@@ -98,11 +112,21 @@ pub struct Cell {
 
 impl Autoscaler {
     pub fn is_karpenter(self) -> bool {
-        self != Self::ClusterAutoscaler
+        matches!(self, Self::Karpenter | Self::OldKarpenter)
     }
 
-    pub fn usual_seconds(self, way: Way, size: Size) -> u64 {
+    /// Whether it removes nodes in this way.
+    pub fn has(self, way: Way) -> bool {
+        match self {
+            Self::ClusterAutoscaler => way == Way::Consolidation,
+            Self::Karpenter | Self::OldKarpenter => !way.is_by_hand(),
+            Self::Kubectl => way.is_by_hand(),
+        }
+    }
+
+    pub fn usual_seconds(self, way: Way, load: Load, size: Size) -> u64 {
         match (size, self.is_karpenter()) {
+            _ if load.is_for_outages() => 210,
             (Size::Full, false) => 12 * 60,
             (Size::Full, true) => 10 * 60,
             // The last nodes drift one after another, each once the one before has been replaced.
@@ -115,12 +139,16 @@ impl Autoscaler {
     pub fn mark(self) -> (&'static str, &'static str) {
         match self {
             Self::ClusterAutoscaler => ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
-            Self::Karpenter | Self::OldKarpenter => ("karpenter.sh/do-not-disrupt", "true"),
+            _ => ("karpenter.sh/do-not-disrupt", "true"),
         }
     }
 }
 
 impl Way {
+    pub fn is_by_hand(self) -> bool {
+        matches!(self, Self::OneByOne | Self::CordonedFirst | Self::AllAtOnce)
+    }
+
     /// Whether Karpenter chooses the moment, within its disruption budget, and taints first.
     pub fn is_voluntary(self) -> bool {
         matches!(self, Self::Consolidation | Self::Drift)
@@ -160,7 +188,16 @@ impl Load {
     }
 
     pub fn has_jobs(self) -> bool {
-        self != Self::Services
+        self != Self::Services && !self.is_for_outages()
+    }
+
+    pub fn is_for_outages(self) -> bool {
+        matches!(self, Self::Singles | Self::Packed)
+    }
+
+    /// What each pod of a service asks for.
+    pub fn cpus(self) -> usize {
+        if self == Self::Packed { 2 } else { 1 }
     }
 }
 
@@ -171,6 +208,7 @@ impl Variant {
             Self::Unguarded | Self::Marks => None,
             Self::Lastcall => Some(json!({})),
             Self::LetFinish => Some(json!({"letFinish": {"enabled": true, "jobs": true}})),
+            Self::ReplaceFirst => Some(json!({"replaceFirst": {"enabled": true}})),
         }
     }
 
@@ -192,7 +230,7 @@ impl std::fmt::Display for Scenario {
         if self.size == Size::Small {
             write!(f, ", small")?;
         }
-        if self.seconds != self.autoscaler.usual_seconds(self.way, self.size) {
+        if self.seconds != self.autoscaler.usual_seconds(self.way, self.load, self.size) {
             write!(f, ", {} s", self.seconds)?;
         }
         Ok(())

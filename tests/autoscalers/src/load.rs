@@ -34,7 +34,7 @@ async fn wait_until_running(pods: &Api<Pod>, labels: &str, count: u32) {
     .await;
 }
 
-/// Pods that each need a node of their own, and leave one CPU free on it.
+/// Pods that each need a node of their own, and leave room on it for its share of the services.
 pub struct Peak {
     pods: Api<Pod>,
     nodes: u32,
@@ -43,18 +43,21 @@ pub struct Peak {
 impl Peak {
     /// With a load that tolerates, so do these, which shows that steering keeps no autoscaler from
     /// starting the first node.
-    pub async fn begin(cluster: &Cluster, Scenario { size, load, .. }: Scenario) -> Self {
+    pub async fn begin(cluster: &Cluster, Scenario { size, load, way, .. }: Scenario) -> Self {
         let taints =
             [CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT].into_iter().filter(|_| load.tolerates());
         let tolerations: Vec<_> =
             taints.map(|key| json!({"key": key, "operator": "Exists"})).collect();
         let namespace = cluster.add_namespace().await;
-        for _ in 0..size.nodes() {
-            let pod = cluster.pod().asking_for_cpus(CPUS_PER_NODE - 1);
-            let pod = pod.with(json!({"spec": {"tolerations": tolerations}}));
+        let nodes = if way.is_by_hand() { 0 } else { size.nodes() };
+        let cpus = CPUS_PER_NODE - if load.is_for_outages() { 3 * load.cpus() } else { 1 };
+        let (resources, ports) = (json!({"requests": {"cpu": cpus.to_string()}}), json!([{"containerPort": 80, "hostPort": 80}]));
+        let container = json!({"name": "app", "image": "app", "resources": resources, "ports": ports});
+        for _ in 0..nodes {
+            let pod = cluster.pod().with(json!({"spec": {"tolerations": tolerations, "containers": [container]}}));
             pod.in_namespace(&namespace).schedule().await;
         }
-        Self { pods: Api::namespaced(cluster.client(), &namespace), nodes: size.nodes() }
+        Self { pods: Api::namespaced(cluster.client(), &namespace), nodes }
     }
 
     pub async fn wait_until_running(&self) {
@@ -66,7 +69,7 @@ impl Peak {
         let staying = nodes.iter().filter(|node| node.metadata.deletion_timestamp.is_none());
         let (all, staying) = (nodes.len(), staying.count());
         ensure!(
-            all == self.nodes as usize && staying == all,
+            self.nodes == 0 || (all == self.nodes as usize && staying == all),
             "the peak should have {} nodes. It has {all}, of which {staying} are staying",
             self.nodes
         );
@@ -76,24 +79,30 @@ impl Peak {
     }
 }
 
-/// Starts what runs all the time: one pod of a service for each node.
+/// Starts what runs all the time.
 pub async fn start_services(
     cluster: &Cluster,
-    Scenario { load, size, .. }: Scenario,
+    Scenario { load, size, way, .. }: Scenario,
+    start_seconds: u64,
 ) -> Result<()> {
-    let (pod, post) = (cluster.pod().asking_for_cpus(1), PostParams::default());
-    if load == Load::Crowded {
+    let pod = cluster.pod().asking_for_cpus(load.cpus()).starting_for(start_seconds);
+    let post = PostParams::default();
+    if load.is_for_outages() {
+        let under_budgets = if way.is_by_hand() { 2 } else { 0 };
+        for (name, count, replicas) in [("pair", 3, 2), ("single", 12, 1), ("guarded", under_budgets, 1)] {
+            for index in 0..count {
+                let service = pod.clone().named(&format!("{name}-{index}")).deployment(replicas).await;
+                if name == "guarded" {
+                    add_budget(cluster, service.name(), ("minAvailable", 1)).await?;
+                }
+            }
+        }
+        wait_until_running(&cluster.pods(), "", 18 + under_budgets).await;
+    } else if load == Load::Crowded {
         let tolerating = pod.clone().named("tolerating").tolerating_everything();
         for pod in [pod.named(MOUNTING), tolerating] {
             let service = pod.deployment(size.nodes() / 2).await;
-            let budget: PodDisruptionBudget = from_json(json!({
-                "metadata": {"name": service.name()},
-                "spec": {
-                    "maxUnavailable": size.most_down(),
-                    "selector": {"matchLabels": {"app": service.name()}},
-                },
-            }));
-            Api::namespaced(cluster.client(), cluster.namespace()).create(&post, &budget).await?;
+            add_budget(cluster, service.name(), ("maxUnavailable", size.most_down())).await?;
         }
         let exempt = cluster.add_exempt_namespace().await;
         let monitor = cluster.pod().named("monitor").in_namespace(&exempt).tolerating_everything();
@@ -110,6 +119,14 @@ pub async fn start_services(
         pod.deployment(size.nodes()).await;
         wait_until_running(&cluster.pods(), "", size.nodes()).await;
     }
+    sleep(Duration::from_secs(start_seconds)).await;
+    Ok(())
+}
+
+async fn add_budget(cluster: &Cluster, app: &str, (field, pods): (&str, u32)) -> Result<()> {
+    let spec = json!({field: pods, "selector": {"matchLabels": {"app": app}}});
+    let budget: PodDisruptionBudget = from_json(json!({"metadata": {"name": app}, "spec": spec}));
+    Api::namespaced(cluster.client(), cluster.namespace()).create(&PostParams::default(), &budget).await?;
     Ok(())
 }
 

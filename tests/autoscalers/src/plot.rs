@@ -38,6 +38,7 @@ pub fn nodes_against_time(scenario: Scenario, runs: &ByVariant) -> String {
     for (row, (variant, runs)) in (0..).zip(runs) {
         let colour = match variant {
             Variant::Unguarded => "#777",
+            Variant::ReplaceFirst => "#7b3294",
             Variant::Lastcall => "#1f6fd0",
             Variant::LetFinish => "#1a8a4a",
             Variant::Marks => "#b8860b",

@@ -31,7 +31,7 @@ pub fn figures(outcomes: &[Outcome]) -> String {
         "machine busy",
     ];
     let mut rows = vec![heading.map(String::from).to_vec()];
-    for (scenario, variants) in by_scenario(outcomes) {
+    for (scenario, variants) in by_scenario(outcomes).into_iter().filter(|it| !it.0.load.is_for_outages()) {
         for (variant, runs) in variants {
             let each = |figure: fn(&Outcome) -> String| {
                 runs.iter().map(|run| figure(run)).collect::<Vec<_>>().join(", ")
@@ -65,6 +65,32 @@ pub fn figures(outcomes: &[Outcome]) -> String {
                 format!("{:.0}%", 100.0 * most(|run| run.machine_busy)),
             ]);
         }
+    }
+    markdown_table(rows)
+}
+
+/// The same for the loads that show outages, with a row for each run.
+pub fn outages(outcomes: &[Outcome]) -> String {
+    let heading = ["scenario", "variant", "outages", "their seconds", "pods restarted", "left over", "drains hung", "nodes started", "removed", "node-minutes", "longest overlap, s", "audit, of the count", "machine busy"];
+    let mut rows = vec![heading.map(String::from).to_vec()];
+    let scenarios = by_scenario(outcomes).into_iter().filter(|it| it.0.load.is_for_outages());
+    for run in scenarios.flat_map(|it| it.1.into_values().flatten()) {
+        let figures = &run.figures;
+        rows.push(vec![
+            run.cell.scenario.to_string(),
+            run.cell.variant.to_string(),
+            figures.outages.to_string(),
+            format!("{:.0}", figures.outage_seconds),
+            figures.pods_evicted.to_string(),
+            figures.pods_left_over.to_string(),
+            figures.drains_hung.to_string(),
+            figures.nodes_started.to_string(),
+            figures.nodes_removed.to_string(),
+            format!("{:.1}", figures.node_minutes),
+            format!("{:.1}", figures.longest_overlap),
+            audits(&[run]),
+            format!("{:.0}%", 100.0 * run.machine_busy),
+        ]);
     }
     markdown_table(rows)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::sleep;
 
-use crate::autoscaler::{self, karpenter};
+use crate::autoscaler::{self, karpenter, kubectl};
 use crate::cell::{Cell, Load, Way};
 use crate::isolation::OnlyLoopback;
 use crate::load::{self, Peak};
@@ -28,6 +28,7 @@ pub struct Run {
     pub peak: Duration,
     /// Karpenter's, as a percentage.
     pub disruption_budget: u8,
+    pub start_seconds: u64,
     pub values: Value,
     /// Holds `lastcall`, `kubectl-lastcall` and `chart/`.
     pub build: PathBuf,
@@ -86,7 +87,7 @@ impl Run {
     async fn measure(&self, cluster: &Cluster, peak: Peak) -> Result<(Figures, Observer, f64)> {
         let scenario = self.cell.scenario;
         peak.wait_until_running().await;
-        load::start_services(cluster, scenario).await?;
+        load::start_services(cluster, scenario, self.start_seconds).await?;
         sleep(self.peak).await;
         if self.is_guarded() {
             cluster.wait_until_protecting().await;
@@ -100,13 +101,14 @@ impl Run {
             (machine_ticks()?, Observer::start(cluster).await);
         let _webhook = karpenter::announce_terminations(cluster, observer.clone()).await;
         let jobs = load::keep_creating_jobs(cluster, self.cell, self.seed);
-        tokio::select! {
+        let drains_hung = tokio::select! {
+            hung = kubectl::replace_pool(cluster, scenario.way), if scenario.way.is_by_hand() => hung?,
             () = jobs, if scenario.load.has_jobs() => unreachable!("Jobs keep coming"),
             Err(error) = karpenter::set_off(cluster, scenario.way) => return Err(error),
-            () = sleep(Duration::from_secs(scenario.seconds)) => {}
-        }
+            () = sleep(Duration::from_secs(scenario.seconds)), if !scenario.way.is_by_hand() => 0,
+        };
         let (busy, all) = machine_ticks()?;
-        let figures = observer.figures();
+        let figures = Figures { drains_hung, ..observer.figures() };
         ensure!(
             !scenario.autoscaler.is_karpenter() || figures.nodes_removed_unannounced == 0,
             "a Node went before its termination was seen, so a lost pod could be missed"

@@ -27,14 +27,30 @@ pub fn judge(outcomes: &[Outcome]) -> Vec<Judgement> {
         let must_be_cheap = match scenario.load {
             Load::Services | Load::Mixed => true,
             Load::Jobs => is_current_karpenter,
-            Load::Tolerating | Load::Crowded => false,
+            _ => false,
         };
         for (variant, control, bound) in [
             (Variant::Lastcall, Variant::Unguarded, must_be_cheap.then_some(1.05)),
             (Variant::LetFinish, Variant::Marks, is_current_karpenter.then_some(0.8)),
+            (Variant::ReplaceFirst, Variant::Unguarded, Some(1.1)),
         ] {
             let what = format!("node-minutes, {variant} ÷ {control}");
             add(what, cost_ratio(&runs, variant, control), bound.filter(|_| is_for_costs));
+        }
+        let against_unguarded = |figure: fn(&Outcome) -> u32| {
+            let of = |variant| Some(mean(runs.get(&variant)?.iter().map(|run| figure(run).into())));
+            Some((runs.get(&Variant::ReplaceFirst)?.len(), of(Variant::ReplaceFirst)? - of(Variant::Unguarded)?))
+        };
+        if scenario.load.is_for_outages() {
+            let controls = runs.get(&Variant::Unguarded);
+            let unharmed = controls.map(|runs| (runs.len(), runs.iter().map(|run| f64::from(run.figures.outages == 0)).sum()));
+            add("runs with no outage, unguarded".into(), unharmed, Some(0.0));
+            if is_current_karpenter {
+                add("more nodes started than unguarded".into(), against_unguarded(|run| run.figures.nodes_started), Some(0.0));
+            } else if scenario.autoscaler == Autoscaler::ClusterAutoscaler {
+                let fewer = against_unguarded(|run| run.figures.nodes_removed).map(|(seeds, more)| (seeds, 0.0 - more));
+                add("fewer nodes removed than unguarded".into(), fewer, Some(0.0));
+            }
         }
         for (&variant, runs) in runs.iter().filter(|(variant, _)| variant.values().is_some()) {
             for (what, figure, bound) in bounds(scenario, variant) {
@@ -55,7 +71,12 @@ fn bounds(scenario: Scenario, variant: Variant) -> Vec<Bound> {
     let is_old = autoscaler == Autoscaler::OldKarpenter;
     // At 10% a time, forty drifted nodes may rightly take longer than a run.
     let must_replace_all = !way.is_voluntary() || (way == Way::Drift && size == Size::Small);
-    let all: [(bool, Bound); 11] = [
+    let replaces = variant == Variant::ReplaceFirst;
+    let all: [(bool, Bound); 15] = [
+        (replaces, ("outages", |run| run.figures.outages.into(), 0.0)),
+        (replaces && way.is_by_hand(), ("drains hung", |run| run.figures.drains_hung.into(), 0.0)),
+        (replaces, ("pods left over", |run| run.figures.pods_left_over.into(), 0.0)),
+        (replaces, ("s from a replacement to its eviction", |run| run.figures.longest_overlap, 2.0)),
         (true, ("removed no node", |run| (run.figures.nodes_removed == 0).into(), 0.0)),
         (!is_old, ("pods lost", |run| run.figures.pods_lost().into(), 0.0)),
         (is_old && way.is_voluntary(), ("Jobs lost", |run| run.figures.jobs_lost.into(), 0.0)),

@@ -7,6 +7,7 @@ mod cordons;
 mod direct;
 mod drains;
 mod full_record;
+mod hand_overs;
 mod held_jobs;
 mod karpenter_burst;
 mod losses;
@@ -75,15 +76,17 @@ enum Part {
     CordonTime,
     CordonMemory,
     HeldJobs,
+    HandOvers,
     FullRecord,
 }
 
-const WITH_OWN_CLUSTER: [Part; 6] = [
+const WITH_OWN_CLUSTER: [Part; 7] = [
     Part::Pool,
     Part::KarpenterBurst,
     Part::CordonTime,
     Part::CordonMemory,
     Part::HeldJobs,
+    Part::HandOvers,
     Part::FullRecord,
 ];
 /// Each measurement is repeated this often, with the contenders taking turns.
@@ -138,6 +141,7 @@ async fn on_own_cluster(part: Part) -> Report {
         Part::CordonMemory => Box::pin(cordons::memory(&mut report)).await,
         Part::FullRecord => Box::pin(full_record::measure(&mut report)).await,
         Part::HeldJobs => Box::pin(held_jobs::measure(&mut report)).await,
+        Part::HandOvers => Box::pin(hand_overs::measure(&mut report)).await,
         _ => unreachable!("{part:?} is measured at each size"),
     }
     report

@@ -12,6 +12,7 @@ mod pressure;
 mod removers;
 mod report;
 mod run;
+mod services;
 mod storm;
 mod throttle;
 mod world;

@@ -16,8 +16,8 @@ pub const FEWEST_OF_EACH: usize = 30;
 /// In a longer run, each must be one verdict in this many.
 const RAREST_SHARE: usize = 20;
 /// Without lastcall each of these must happen, or the checker could be blind to it.
-pub const SHOWN_BY_CONTROL: [Kind; 3] =
-    [Kind::PodUnderSafe, Kind::PodAtTermination, Kind::JobEvictedEarly];
+pub const SHOWN_BY_CONTROL: [Kind; 4] =
+    [Kind::PodUnderSafe, Kind::PodAtTermination, Kind::JobEvictedEarly, Kind::BelowFloor];
 /// The two jobs that wait through the whole run on a cordoned node, and one of Karpenter's.
 const FEWEST_HELD: usize = 3;
 const VIOLATIONS_SHOWN: usize = 20;
@@ -105,6 +105,7 @@ impl Report {
             ("faults", self.storm.confirmed.len(), args.faults),
             ("pods that landed during a clearance", self.guarded.close_calls, 1),
             ("jobs held", self.held_jobs as usize, FEWEST_HELD),
+            ("pods replaced first", self.guarded.replaced, 2),
             ("terminations by Karpenter", self.guarded.terminations.len(), 2),
         ];
         let short = counts.into_iter().filter(|(_, count, wanted)| count < wanted);
@@ -148,13 +149,13 @@ impl Report {
         pauses.sort();
         println!("No Safe after a lone crash, each time: {pauses:.1?}");
         let (held, terminations) = (self.held_jobs, self.guarded.terminations.len());
-        println!("Jobs held: {held}. Terminations by Karpenter: {terminations}");
+        println!("Jobs held: {held}. Pods replaced first: {}. Terminations by Karpenter: {terminations}", self.guarded.replaced);
         let audit: Vec<_> = self.audit.iter().map(Total::to_string).collect();
         println!("audit, of the history's count: {}", audit.join(", "));
-        let [lost, terminated, evicted] = SHOWN_BY_CONTROL.map(|kind| self.in_control(kind));
+        let [lost, terminated, evicted, outages] = SHOWN_BY_CONTROL.map(|kind| self.in_control(kind));
         println!(
             "Control run without lastcall: {lost} pods lost under {} Safe verdicts, {terminated} \
-             at Karpenter's terminations, and {evicted} jobs evicted early",
+             at Karpenter's terminations, {evicted} jobs evicted early, and {outages} outages",
             self.control.decisions.len()
         );
     }

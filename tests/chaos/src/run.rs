@@ -23,7 +23,7 @@ use crate::removers::{REUSED, Remover, open_node};
 use crate::report::{FEWEST_OF_EACH, Report, SHOWN_BY_CONTROL};
 use crate::storm::{self, Storm};
 use crate::world::World;
-use crate::{Args, Mode, pods, throttle};
+use crate::{Args, Mode, pods, services, throttle};
 
 /// The control run's nodes, pods and clearances all have names that start with this.
 const CONTROL: &str = "control";
@@ -90,7 +90,7 @@ async fn audit_after(drainers: Removers, world: &World) -> Result<Vec<Total>> {
             checker::check(&world.history.events(|_| true)).fates;
         // A job may finish before lastcall has been asked about it, or its answer may be lost.
         let held = world.held_jobs.load(Relaxed).min(finished);
-        Counts { lost: lost..=lost, evicted: evicted..=evicted, finished: held..=finished }
+        Counts { lost: lost..=lost, evicted: evicted..=evicted, finished: held..=finished, replaced: 0..=0 }
     };
     Ok(world.drained.audit_against(counts).await)
 }
@@ -214,7 +214,7 @@ impl Removers {
         Self { tasks: tasks.collect(), stop }
     }
 
-    /// Each way of draining, with jobs of each of these lengths.
+    /// Each way of draining, with jobs of each of these lengths, and the drains of Deployments.
     fn drain(
         world: &Arc<World>,
         prefix: &'static str,
@@ -228,6 +228,7 @@ impl Removers {
                 tasks.spawn(Drainer { world, drain, prefix, jobs, dice }.run(stop.clone()));
             }
         }
+        tasks.spawn(services::drain(world.clone(), prefix, StdRng::from_rng(dice), stop.clone()));
         Self { tasks, stop }
     }
 

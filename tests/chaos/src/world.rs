@@ -21,6 +21,8 @@ use crate::{Args, Mode};
 
 pub const API_SERVERS: usize = 2;
 pub const REPLICAS: usize = 3;
+/// While no node is open, every cordon is parked.
+pub const OPEN_NODE: &str = "open";
 
 pub struct World {
     pub cluster: Cluster,
@@ -31,7 +33,9 @@ pub struct World {
     pub karpenter: Karpenter,
     /// The pods of [`crate::drains`] have it to themselves, so that `audit` can count them.
     pub drained: Cluster,
-    /// How many of those were jobs that lastcall said it waits for.
+    /// The same for those of [`crate::services`].
+    pub served: Cluster,
+    /// How many of the drained pods were jobs that lastcall said it waits for.
     pub held_jobs: AtomicU32,
     pub permissions: Mutex<Vec<Permission>>,
     pub nodes: usize,
@@ -47,6 +51,8 @@ impl World {
             .unguarded()
             .api_servers(API_SERVERS)
             .api_links()
+            .controllers("deployment,replicaset")
+            .values(json!({"replaceFirst": {"enabled": true, "limit": "20m"}}))
             .api_server_flag("--etcd-compaction-interval=0")
             .values(json!({"replicaCount": REPLICAS, "strict": args.mode == Mode::Strict}))
             .values(json!({"letFinish": {"enabled": true, "jobs": true}}));
@@ -59,8 +65,7 @@ impl World {
         let cluster = builder.start().await;
         let hooks = Hooks::install(&cluster).await;
         let (karpenter, drained) = (cluster.karpenter().await, cluster.another_tenant().await);
-        // While no node is open, every cordon is parked.
-        cluster.node().named("open").create().await;
+        cluster.node().named(OPEN_NODE).create().await;
         let history = History::new(cluster.add_uncached_api_server().await);
         cluster.wait_until_protecting().await;
         let low_priority = cluster.priority_class(-100).await;
@@ -80,6 +85,7 @@ impl World {
             active_removers: AtomicUsize::new(crate::throttle::FEWEST_ACTIVE),
             began: Instant::now(),
             held_jobs: AtomicU32::new(0),
+            served: cluster.another_tenant().await,
             cluster,
             karpenter,
             drained,

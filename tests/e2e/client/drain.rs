@@ -177,7 +177,7 @@ async fn a_budget_that_is_lifted_once_the_other_pods_have_gone_does_not_keep_the
 }
 
 #[tokio::test]
-async fn a_budget_that_never_allows_an_eviction_is_named_and_costs_only_one_node_its_pods() {
+async fn a_budget_that_allows_no_eviction_is_named_and_costs_only_one_node_its_pods() {
     let pool = Pool::of(2).await;
     let cluster = &pool.cluster;
     let ports = json!([{"containerPort": 80, "hostPort": 80}]);
@@ -191,8 +191,8 @@ async fn a_budget_that_never_allows_an_eviction_is_named_and_costs_only_one_node
 
     for output in [dry_run, output] {
         assert_exit(&output, 3, &[]);
-        let named = output.stdout.matches(&format!("{budget} can never allow evicting")).count();
-        assert_eq!(named, 2, "{output:?}");
+        let named = output.stdout.matches(&format!("{budget} allows no eviction")).count();
+        assert_eq!((named, output.stdout.contains("never")), (2, false), "{output:?}");
     }
     assert_undisturbed(&pool, &bystander).await;
     for node in &pool.nodes {

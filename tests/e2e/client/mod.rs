@@ -13,7 +13,7 @@ mod naming;
 pub mod oddities;
 mod outages;
 pub mod outcomes;
-mod pool;
+pub mod pool;
 mod predictions;
 mod recipes;
 pub mod record;
@@ -32,7 +32,7 @@ use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 
 /// A program that a test watches while it runs.
-struct Background {
+pub struct Background {
     child: Child,
     directory: PathBuf,
 }
@@ -57,7 +57,7 @@ impl Background {
         std::fs::read_to_string(self.directory.join(name)).unwrap()
     }
 
-    async fn says(&self, text: &str) {
+    pub async fn says(&self, text: &str) {
         until(&format!("it says {text:?}"), || async { self.read("stderr").contains(text) }).await;
     }
 
@@ -66,7 +66,7 @@ impl Background {
     }
 
     /// Waits for the program, and for every process that it started.
-    async fn finish(mut self) -> Output {
+    pub async fn finish(mut self) -> Output {
         let status = tokio::time::timeout(PATIENCE, self.child.wait()).await.unwrap().unwrap();
         let stderr = File::open(self.directory.join("stderr")).unwrap();
         until("all its processes have ended", || async { stderr.try_lock().is_ok() }).await;
@@ -76,7 +76,7 @@ impl Background {
 
 /// Asserts the exit code, and that each text is somewhere in the output.
 #[track_caller]
-fn assert_exit(output: &Output, code: i32, texts: &[&str]) {
+pub fn assert_exit(output: &Output, code: i32, texts: &[&str]) {
     let all = format!("{}{}", output.stdout, output.stderr);
     assert_eq!(output.code, Some(code), "{all}");
     for text in texts {

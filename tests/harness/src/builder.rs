@@ -82,6 +82,17 @@ impl Cluster {
         Self::builder().controller_manager().kubelets().share("shared-controllers", &SHARED).await
     }
 
+    /// Like [`Cluster::shared_with_controllers`], with `replaceFirst` and `letFinish`. Nodes
+    /// labelled `audited` are in audit mode, and namespaces labelled `unreplaced` are left out.
+    pub async fn shared_replacing_first() -> Self {
+        static SHARED: Shared = Shared::new();
+        let selector = json!({"matchExpressions": [{"key": "unreplaced", "operator": "DoesNotExist"}]});
+        let replace_first = json!({"enabled": true, "namespaceSelector": selector});
+        let values = json!({"replaceFirst": replace_first, "letFinish": {"enabled": true}, "enforceOn": "!audited"});
+        let builder = Self::builder().controller_manager().kubelets().audit_log();
+        builder.values(values).share("shared-replace-first", &SHARED).await
+    }
+
     /// A cluster for this test alone, where lastcall is already protecting.
     pub async fn start() -> Self {
         Self::builder().start().await
@@ -179,8 +190,13 @@ impl ClusterBuilder {
 
     /// Runs the real controllers of workloads and disruption budgets, and both garbage collectors.
     /// Those delete a pod whose owner or node does not exist.
-    pub fn controller_manager(mut self) -> Self {
-        self.options.controller_manager = true;
+    pub fn controller_manager(self) -> Self {
+        self.controllers("deployment,replicaset,statefulset,job,daemonset,disruption,garbagecollector,podgc")
+    }
+
+    /// Runs only these controllers.
+    pub fn controllers(mut self, names: &'static str) -> Self {
+        self.options.controllers = Some(names);
         self
     }
 

@@ -58,7 +58,7 @@ pub use objects::{
     PodBuilder, PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
 };
 pub use settings_page::settings_page;
-pub use stand_in::{RUN_SECONDS, Replica};
+pub use stand_in::{RUN_SECONDS, Replica, START_SECONDS};
 pub use survival_table::readme;
 pub use table::markdown_table;
 pub use wait::{PATIENCE, eventually, eventually_within, until};

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use lastcall_rules::Way;
 use lastcall_rules::departures::landing::Arrival;
 use lastcall_rules::departures::outlook::Around;
+use lastcall_rules::departures::replacement::by_departure;
 use lastcall_rules::{Config, Departure, Node, Outlook, Pod, Sources, Taint, outlook};
 use serde_json::json;
 
@@ -40,11 +41,15 @@ fn table() -> String {
     ];
     let (defaults, mut waiting) = (Config::of_default_values(), Config::of_default_values());
     (waiting.gates.let_finish, waiting.gates.let_finish_jobs) = (true, true);
+    waiting.gates.replace_first = true;
     let rows = ways.map(|(name, way)| {
         let cells = PODS.map(|(_, policy, tolerates, is_late)| {
             let tolerations = if tolerates { json!([{"operator": "Exists"}]) } else { json!([]) };
             let spec = json!({"restartPolicy": policy, "tolerations": tolerations});
-            let pod = from_json(json!({"spec": spec, "status": {"phase": "Running"}}));
+            let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-1", "controller": true});
+            let metadata = json!({"labels": {"pod-template-hash": "1"}, "ownerReferences": Vec::from_iter((policy == "Always").then_some(owner))});
+            let status = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
+            let pod = from_json(json!({"metadata": metadata, "spec": spec, "status": status}));
             match [&defaults, &waiting].map(|config| fate(config, &way, &pod, is_late)) {
                 [usual, waited] if usual == waited => usual.to_owned(),
                 [usual, waited] => format!("{usual} ({waited})"),
@@ -62,6 +67,7 @@ fn fate(config: &Config, way: &Way, pod: &Pod, is_late: bool) -> &'static str {
     let around = Around { arrival: is_late.then_some(Arrival::Binding), ..Around::default() };
     match outlook(config, &departure, pod, around, now) {
         Outlook::KeptOff => "kept off",
+        Outlook::Evicted(_) if by_departure(config, &departure, pod, around.namespace, now).is_ok() => "replaced first",
         Outlook::Evicted(_) => "evicted",
         Outlook::WaitedFor(_) => "finishes",
         Outlook::Dies(_) => "**dies**",

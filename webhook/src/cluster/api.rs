@@ -45,6 +45,11 @@ impl ApiError {
         matches!(self, Self::Refused(status) if status.code == 409)
     }
 
+    /// Whether asking again would get the same refusal.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Refused(status) if matches!(status.code, 400 | 403 | 422))
+    }
+
     pub fn broken(error: impl Into<anyhow::Error>) -> Self {
         let error = error.into();
         Self::Broken(plain(&format!("API call failed: {}", error.root_cause()), MAX_ERROR_BYTES))

@@ -1,4 +1,4 @@
-//! Which namespaces are exempt, and which `letFinish` leaves out.
+//! Which namespaces are exempt, and which `letFinish` and `replaceFirst` leave out.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -42,7 +42,7 @@ impl Namespaces {
     pub fn of(&self, pod: &Pod) -> Namespace {
         let name = &pod.metadata.namespace;
         let exempt = self.config.exempt_namespaces.contains(name);
-        lock(&self.special).get(name).copied().unwrap_or(Namespace { exempt, unselected: false })
+        lock(&self.special).get(name).copied().unwrap_or(Namespace { exempt, ..Namespace::default() })
     }
 
     pub async fn follow(self: Arc<Self>, watcher: Watcher) -> Infallible {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1;
-use kube::api::{ListParams, PostParams};
+use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::core::Request;
 use lastcall_rules::departures::tracker::MAX_PODS;
 use lastcall_rules::pods::kinds::Duty;
@@ -13,7 +13,7 @@ use lastcall_rules::text::is_object_name;
 use lastcall_rules::{Config, Pod, PodId};
 use moka::sync::Cache;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::{AcquireError, Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -53,13 +53,19 @@ pub async fn duty(lane: &Lane, config: &Config, pod: &Pod) -> Duty {
     read.ok().flatten().map_or(Duty::Unknown, |read| owner.duty(&read))
 }
 
-/// Never a namesake of the pod.
-pub async fn evict(lane: &Lane, pod: &PodId) -> Result<(), ApiError> {
+/// A strategic merge patch.
+pub async fn patch(lane: &Lane, pod: &Pod, patch: Value) -> Result<Pod, ApiError> {
+    let pods = resource::<v1::Pod>(Some(&pod.metadata.namespace));
+    lane.call(pods.patch(&pod.metadata.name, &PatchParams::default(), &Patch::Strategic(patch))).await
+}
+
+/// Never a namesake of the pod, and with a version, only that one.
+pub async fn evict(lane: &Lane, pod: &PodId, version: Option<&str>) -> Result<(), ApiError> {
     let eviction = json!({
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"namespace": pod.namespace, "name": pod.name},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        "deleteOptions": {"preconditions": {"uid": pod.uid, "resourceVersion": version}},
     });
     let (pods, body) = (resource::<v1::Pod>(Some(&pod.namespace)), api::json(&eviction)?);
     let call = pods.create_subresource("eviction", &pod.name, &PostParams::default(), body);

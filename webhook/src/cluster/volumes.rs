@@ -29,3 +29,14 @@ pub async fn is_tied(member: &SharedMember, lane: &Lane, pod: &Pod) -> Result<bo
         volumes.iter().flatten().any(|volume| volume.is_on_one_node(is_node))
     }))
 }
+
+/// Whether it has a lasting claim that a second pod could not mount on another node.
+pub async fn has_claim_for_one_node(lane: &Lane, pod: &Pod) -> Result<bool, ApiError> {
+    let claims = resource::<v1::PersistentVolumeClaim>(Some(&pod.metadata.namespace));
+    for name in pod.lasting_claims().take(MAX_CLAIMS) {
+        if !lane.get::<VolumeClaim>(&claims, name).await?.is_some_and(|it| it.is_shared()) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

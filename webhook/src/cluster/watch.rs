@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::core::Request;
-use lastcall_api::list::{Item, Odd};
-use serde::de::DeserializeOwned;
+use lastcall_api::list::{Item, Odd, Page};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::api::{ApiError, Lane, MAX_ANSWER_BYTES, Outage, within};
@@ -27,6 +27,8 @@ pub trait Store {
     type Object: Clone + DeserializeOwned;
     /// The objects, for the log.
     const WHAT: &'static str;
+    /// With this, a list only finds the version to watch from, and shows no object.
+    const ONLY_CHANGES: bool = false;
 
     fn version(object: &Self::Object) -> &str;
     /// A consistent list begins. It is newer than anything applied so far.
@@ -121,6 +123,11 @@ impl Watcher {
         params: &ListParams,
         store: &mut S,
     ) -> Result<String, ApiError> {
+        if S::ONLY_CHANGES {
+            let page: Page<IgnoredAny> = self.lane.call(of.list(&params.clone().limit(1))).await?;
+            store.end_list();
+            return Ok(page.metadata.resource_version);
+        }
         store.begin_list();
         let each = |item: Result<S::Object, Box<Odd>>| {
             match item {

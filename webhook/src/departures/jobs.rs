@@ -4,16 +4,14 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1;
 use lastcall_rules::pods::annotations::WAIT_ENDS_ANNOTATION;
 use lastcall_rules::pods::kinds::Duty;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::sleep;
 
 use super::task::Task;
-use crate::cluster::api::{Outage, resource};
-use crate::cluster::pods::duty;
+use crate::cluster::api::Outage;
+use crate::cluster::pods::{duty, patch};
 
 const BETWEEN_WRITES: Duration = Duration::from_millis(500);
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(10);
@@ -23,21 +21,16 @@ const BETWEEN_READS: Duration = Duration::from_secs(15);
 pub async fn store_ends(task: &Task) -> Infallible {
     let mut outage = Outage::of("annotate a held pod");
     let due = || {
-        let departure = task.departure().filter(|_| task.of.member.config.gates.let_finish);
         let due = |it| task.with(&it, |tracker, context| tracker.ends_due(context));
-        departure.map(due).unwrap_or_default()
+        task.departure().map(due).unwrap_or_default()
     };
     loop {
         task.until(|| !due().is_empty()).await;
         let mut pause = BETWEEN_WRITES;
         for (pod, end) in due() {
-            let (pods, version) = (
-                resource::<v1::Pod>(Some(&pod.metadata.namespace)),
-                &pod.metadata.resource_version,
-            );
-            let patch = json!({"metadata": {"resourceVersion": version, "annotations": {WAIT_ENDS_ANNOTATION: end}}});
-            match Box::pin(task.of.lane.merge::<IgnoredAny>(&pods, &pod.metadata.name, patch)).await
-            {
+            let version = &pod.metadata.resource_version;
+            let change = json!({"metadata": {"resourceVersion": version, "annotations": {WAIT_ENDS_ANNOTATION: end}}});
+            match Box::pin(patch(&task.of.lane, &pod, change)).await {
                 Err(error) if !(error.is_not_found() || error.is_conflict()) => {
                     outage.failed(&error);
                     pause = AFTER_A_REFUSAL;

@@ -24,6 +24,7 @@ use crate::cluster::namespaces::Namespaces;
 use crate::cluster::peers::Roster;
 use crate::cluster::watch::Watcher;
 use crate::recorder::Recorder;
+use crate::replacements::Replacements;
 use crate::supervisor::Supervisor;
 use crate::sync::lock;
 
@@ -35,6 +36,7 @@ pub struct Departures {
     /// For what the tasks write.
     pub lane: Lane,
     pub namespaces: Arc<Namespaces>,
+    pub replacements: Arc<Replacements>,
     pub roster: Arc<Roster>,
     pub marker: Arc<Marker>,
     pub recorder: Arc<Recorder>,

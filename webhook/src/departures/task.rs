@@ -18,6 +18,7 @@ use tracing::{debug, info, warn};
 use super::{Departures, jobs, karpenter, news, pods};
 use crate::cluster::api::ApiError;
 use crate::cluster::pods::{duty, evict, read};
+use crate::replacements::Ruling;
 use crate::sync::lock;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -25,6 +26,8 @@ const TICK: Duration = Duration::from_secs(1);
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
 /// The watches of nodes and of pods are this far apart at most.
 const SETTLED_AFTER: Duration = Duration::from_secs(2);
+/// For the reads before a hand-over.
+const CHECKED_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Task {
     pub(super) of: Arc<Departures>,
@@ -51,12 +54,13 @@ impl Task {
             is_stale: Notify::new(),
         });
         let running = Arc::clone(&task);
+        let lets_finish = of.member.config.gates.let_finish;
         of.supervisor.spawn("a departing node's task", async move {
             tokio::select! {
                 () = running.work() => {}
                 never = pods::watch(&running) => match never {},
-                never = jobs::store_ends(&running) => match never {},
-                never = jobs::read_owners(&running) => match never {},
+                never = jobs::store_ends(&running), if lets_finish => match never {},
+                never = jobs::read_owners(&running), if lets_finish => match never {},
                 never = karpenter::keep_held_until(&running) => match never {},
             }
         });
@@ -197,19 +201,26 @@ impl Task {
     }
 
     async fn evict(&self, planned: Arc<Pod>) {
-        let (Departures { lane, member, .. }, id) = (&*self.of, planned.id());
+        let (Departures { lane, member, replacements, .. }, id) = (&*self.of, planned.id());
         let evicted = async {
             let mut read = read(lane, &id).await?;
             if let Some(pod) = &mut read {
                 pod.status.duty = duty(lane, &member.config, pod).await;
             }
-            if !self.tracker().confirm(&member.config, &planned, read, Timestamp::now()) {
+            if !self.tracker().confirm(&member.config, &planned, read.clone(), Timestamp::now()) {
                 return Ok(false);
             }
-            evict(lane, &id).await.map(|()| true)
+            if let Some((pod, departure)) = read.zip(self.departure()) {
+                let ruling = replacements.begin(pod, &departure, false, Instant::now() + CHECKED_WITHIN);
+                if matches!(ruling.await, Ruling::HandedOver(..) | Ruling::Unchecked(_)) {
+                    self.tracker().put_off(&planned, Timestamp::now());
+                    return Ok(false);
+                }
+            }
+            evict(lane, &id, None).await.map(|()| true)
         };
         let (node, pod) = (&self.node, id.to_string());
-        match evicted.await {
+        match Box::pin(evicted).await {
             Ok(false) => return,
             Ok(true) => info!(node, pod, "evicted a pod that the drain leaves behind"),
             Err(ApiError::Refused(status)) if status.code == 403 => {

@@ -46,7 +46,10 @@ pub fn read(health: &Health) -> Vec<Reading> {
     let members = health.roster.watched().len();
     let unplaced = health.unplaced.longest(health.member.moment());
     let longest_wait = Duration::from_secs(unplaced.first().map_or(0, |pod| pod.seconds));
+    let (being_replaced, left_over) = health.departures.replacements.counts();
     gauges.extend([
+        ("pods_being_replaced", "Pods that serve on until their replacement is available", count(being_replaced)),
+        ("hand_overs_left_over", "Of those, the ones that no replica is bringing to an end", count(left_over)),
         ("protecting", "1 while this member can give verdicts", health.problem().is_none().into()),
         (
             "unreadable_clearances",

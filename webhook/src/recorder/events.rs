@@ -14,7 +14,7 @@ use lastcall_api::{
     EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_LABEL, EVENT_NODE_ANNOTATION,
     EVENT_UNTIL_ANNOTATION,
 };
-use lastcall_rules::Moment;
+use lastcall_rules::{Moment, PodId};
 use lastcall_rules::text::is_object_name;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
@@ -211,8 +211,8 @@ fn events_beside(event: &Event) -> Result<Request, ApiError> {
     let namespace = match &event.about {
         // Where kubectl looks for the events of an object that has no namespace.
         About::Node => "default",
-        About::Pod(pod) if is_object_name(&pod.namespace) => &pod.namespace,
-        About::Pod(_) => return Err(ApiError::Broken("no namespace has that name".to_owned())),
+        About::Pod(it) | About::Deployment(it) if is_object_name(&it.namespace) => &it.namespace,
+        _ => return Err(ApiError::Broken("no namespace has that name".to_owned())),
     };
     Ok(resource::<v1::Event>(Some(namespace)))
 }
@@ -257,12 +257,11 @@ fn name(once: Option<&Once>) -> String {
 fn object(instance: Option<&str>, event: &Event, name: &str, occurrences: &Occurrences) -> Value {
     // As the kubelet does, give the node's name as its UID: `kubectl describe node` looks for that.
     let node = json!({"apiVersion": "v1", "kind": "Node", "name": event.node, "uid": event.node});
+    let named = |version: &str, kind: &str, it: &PodId| json!({"apiVersion": version, "kind": kind, "namespace": it.namespace, "name": it.name, "uid": it.uid});
     let (about, related) = match &event.about {
         About::Node => (node, None),
-        About::Pod(pod) => (
-            json!({"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}),
-            Some(node),
-        ),
+        About::Pod(pod) => (named("v1", "Pod", pod), Some(node)),
+        About::Deployment(deployment) => (named("apps/v1", "Deployment", deployment), Some(node)),
     };
     let until = event.until.map(|until| format!("{until:.0}"));
     let annotations = [

@@ -10,7 +10,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
-use strum::{IntoEnumIterator, IntoStaticStr};
+use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use crate::http::RefusalCounter;
 
@@ -39,6 +39,15 @@ impl Decision {
     }
 }
 
+/// How a hand-over has ended.
+#[derive(Clone, Copy, Debug, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum HandOverEnd {
+    Replaced,
+    Evicted,
+    HandedBack,
+}
+
 pub struct Metrics {
     pub refusals: RefusalCounter,
     pub clearances_revoked: Counter,
@@ -55,6 +64,7 @@ pub struct Metrics {
     pods_lost: Counters<1>,
     nodes_removed: Counters<1>,
     scale_downs_aborted: Counters<1>,
+    hand_overs: Counters<1>,
 }
 
 /// One gate's series, looked up once instead of for every review.
@@ -112,7 +122,9 @@ impl Metrics {
             pods_lost: Family::default(),
             nodes_removed: Family::default(),
             scale_downs_aborted: Family::default(),
+            hand_overs: Family::default(),
         };
+        HandOverEnd::iter().for_each(|end| drop(metrics.hand_overs(end)));
         for either in [true, false] {
             metrics.pods_lost(either);
             metrics.nodes_removed(either);
@@ -161,6 +173,10 @@ impl Metrics {
         self.scale_downs_aborted.get_or_create_owned(&flag("advisory", advisory))
     }
 
+    pub fn hand_overs(&self, end: HandOverEnd) -> Counter {
+        self.hand_overs.get_or_create_owned(&[("outcome", end.into())])
+    }
+
     pub fn render(&self, gauges: Vec<Reading>) -> String {
         let mut registry = Registry::with_prefix("lastcall");
         let r = &mut registry;
@@ -198,9 +214,10 @@ impl Metrics {
         add(
             r,
             "node_hold_seconds",
-            "Time for which nodes waited for jobs",
+            "Time for which nodes waited for jobs and replacements",
             &self.node_hold_seconds,
         );
+        add(r, "hand_overs", "Hand-overs that have ended; one member counts each", &self.hand_overs);
         add(r, "events_written", "Writes to the events API", &self.events_written);
         add(r, "events_dropped", "Occurrences that no event records", &self.events_dropped);
         add(r, "requests_refused", "Requests turned away undecided", &self.refusals.0);

@@ -47,6 +47,10 @@ pub enum EventReason {
     PodSaved,
     JobFinished,
     JobEvictedAtLimit,
+    ReplacementStarted,
+    PodReplaced,
+    ReplacementFailed,
+    PodHandedBack,
 }
 
 impl EventReason {
@@ -60,6 +64,8 @@ impl EventReason {
                 | Self::PodSteered
                 | Self::PodSaved
                 | Self::JobFinished
+                | Self::ReplacementStarted
+                | Self::PodReplaced
         )
     }
 }
@@ -68,6 +74,8 @@ impl EventReason {
 pub enum About {
     Node,
     Pod(PodId),
+    /// It is named as a pod is.
+    Deployment(PodId),
 }
 
 /// Two that are equal are repeats of one event.
@@ -110,9 +118,9 @@ impl Event {
             BindingRejected | EvictionHeld | AnnotationNotUnderstood | PodSteered => {
                 Class::Frequent
             }
-            EventReason::ScaleDownCleared => Class::Routine,
+            EventReason::ScaleDownCleared | EventReason::ReplacementStarted => Class::Routine,
             EventReason::PodLost => Class::LostPod,
-            EventReason::PodSaved | EventReason::JobFinished | EventReason::JobEvictedAtLimit => {
+            EventReason::PodSaved | EventReason::JobFinished | EventReason::JobEvictedAtLimit | EventReason::PodReplaced => {
                 Class::Counted
             }
             _ => Class::Important,

@@ -118,6 +118,15 @@ pub struct Flags {
     /// Allow an eviction that cannot be checked
     #[arg(long, env = "LASTCALL_LET_FINISH_FAIL_OPEN", default_value_t = false, action = ArgAction::Set)]
     pub let_finish_fail_open: bool,
+    /// Start the replacement of a Deployment's pod before that is evicted from a node that is going
+    #[arg(long, env = "LASTCALL_REPLACE_FIRST", default_value_t = false, action = ArgAction::Set)]
+    pub replace_first: bool,
+    /// A namespace label selector that narrows --replace-first
+    #[arg(long, env = "LASTCALL_REPLACE_FIRST_NAMESPACES", default_value = "")]
+    pub replace_first_namespaces: Selector,
+    /// For how long an eviction waits for the replacement
+    #[arg(long, env = "LASTCALL_REPLACE_FIRST_LIMIT", default_value = "5m", value_parser = replacement_duration)]
+    pub replace_first_limit: Duration,
     /// Where canaries are sent: a namespace that exists and is not exempt
     #[arg(long, env = "LASTCALL_CANARY_NAMESPACE", default_value = "default", value_parser = object_name)]
     pub canary_namespace: String,
@@ -222,6 +231,9 @@ impl Flags {
             let_finish_limit: self.let_finish_limit,
             let_finish_cordon_limit_seconds: self.let_finish_cordon_limit.map(|it| it.as_secs()),
             let_finish_fail_open: self.let_finish_fail_open,
+            replace_first: self.replace_first,
+            replace_first_namespaces: self.replace_first_namespaces.clone(),
+            replace_first_limit: self.replace_first_limit,
         }
     }
 
@@ -262,6 +274,10 @@ fn positive_duration(text: &str) -> Result<Duration, String> {
 
 fn job_duration(text: &str) -> Result<Duration, String> {
     duration_within(text, "1s", "7d")
+}
+
+fn replacement_duration(text: &str) -> Result<Duration, String> {
+    duration_within(text, "2s", "24h")
 }
 
 fn protocol_duration(text: &str) -> Result<Duration, String> {

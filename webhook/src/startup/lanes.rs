@@ -15,6 +15,10 @@ pub struct Lanes {
     pub evictions: Lane,
     /// What the departing nodes' tasks write. The eviction gate reads for their evictions, so they cannot share.
     pub departures: Lane,
+    /// What is read and written before an eviction passes, or its pod is handed over.
+    pub hand_overs: Lane,
+    /// What brings a hand-over to its end.
+    pub replacements: Lane,
     /// The first list of a draining node's pods.
     pub node_pods: Lane,
     /// Stamps and labels.
@@ -41,6 +45,8 @@ impl Lanes {
             volumes: lane(16, 1),
             evictions: lane(16, 3),
             departures: lane(8, 10),
+            hand_overs: lane(16, 5),
+            replacements: lane(8, 10),
             node_pods: lane(16, 10),
             marks: lane(8, 5),
             gate_requests: lane(16, 10),

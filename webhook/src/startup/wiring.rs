@@ -33,6 +33,7 @@ use crate::health::Health;
 use crate::hooks::{self, HookContext};
 use crate::http::{self, Shutdown};
 use crate::recorder::Recorder;
+use crate::replacements::{self, Replacements};
 use crate::reports::lost::Losses;
 use crate::reports::stuck::StuckTaints;
 use crate::reports::unplaced::Unplaced;
@@ -67,16 +68,27 @@ impl<'a> Wiring<'a> {
         let (supervisor, clearances) = (Supervisor::default(), Arc::default());
         let pods =
             PodLister::new(lanes.pod_scans.clone(), lanes.pod_cache.clone(), supervisor.clone());
-        let (pods, namespaces) = (Arc::new(pods), Namespaces::new(Arc::clone(&member.config)));
+        let (pods, namespaces) = (Arc::new(pods), Arc::new(Namespaces::new(Arc::clone(&member.config))));
         let recorder = Arc::new(Recorder::new(member.config.gates.sees_evictions()));
         let roster = Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone()));
         let marker =
             Arc::new(Marker::new(member.clone(), Arc::clone(&roster), lanes.marks.clone()));
+        let replacements = Arc::new(Replacements {
+            member: member.clone(),
+            beginning: lanes.hand_overs.clone(),
+            finishing: lanes.replacements.clone(),
+            namespaces: Arc::clone(&namespaces),
+            roster: Arc::clone(&roster),
+            recorder: Arc::clone(&recorder),
+            supervisor: supervisor.clone(),
+            memory: replacements::Memory::default(),
+        });
         let departures = Arc::new(Departures {
             member: member.clone(),
             watcher: Watcher::new(lanes.node_pods.clone(), flags.lease_duration),
             lane: lanes.departures.clone(),
-            namespaces: Arc::new(namespaces),
+            namespaces,
+            replacements,
             roster: Arc::clone(&roster),
             marker: Arc::clone(&marker),
             recorder: Arc::clone(&recorder),
@@ -281,12 +293,14 @@ impl<'a> Wiring<'a> {
         };
         tasks.keep("stamps and labels", Arc::clone(&self.marker).run());
         let departures = Arc::clone(&self.departures);
-        if flags.let_finish || flags.deletion_gate {
+        if member.config.gates.holds_evictions() || flags.deletion_gate {
             let namespaces = Arc::clone(&departures.namespaces).follow(watcher.clone());
             tasks.keep("the watch of namespaces", namespaces);
         }
         let claims = karpenter::follow(Arc::clone(&departures), watcher.clone());
         tasks.keep("the watches of Karpenter", claims);
+        let hand_overs = replacements::follow(Arc::clone(&departures.replacements), watcher.clone());
+        tasks.keep("the watches of hand-overs", hand_overs);
         let is_blind = move |is_blind: bool| {
             departures.recorder.record.set_blind(is_blind);
             if !is_blind {

@@ -84,6 +84,7 @@ pub struct Departure {
     remover: &'static Remover,
     since: Timestamp,
     lapsed: bool,
+    has_others: bool,
     cleared: bool,
     interrupted: bool,
     deadline: Option<Timestamp>,
@@ -91,6 +92,7 @@ pub struct Departure {
     ungated: bool,
     draining: bool,
     drain: Option<Draining>,
+    deleting: bool,
     terminating: bool,
     let_go: bool,
     evicting: Option<Timestamp>,
@@ -135,6 +137,7 @@ impl Departure {
             ungated: node.ungated || claim.is_some_and(NodeClaim::is_ungated),
             draining: stamp.is_some_and(|stamp| stamp.is_draining(config.max_taint_age, now)),
             drain: stamp.and_then(|stamp| stamp.draining),
+            deleting: node.deleting,
             terminating: node.deleting && (claim.is_some() || stamp.is_some_and(|it| it.gated)),
             // What enforcement would do, or should have done, is asked of the time before that.
             let_go: let_go_at.is_some() && node.enforced && !is_gone,
@@ -145,6 +148,7 @@ impl Departure {
             way,
             remover,
             since,
+            has_others,
         }
     }
 
@@ -177,6 +181,16 @@ impl Departure {
     /// old or that would leave pods nowhere to go.
     pub fn is_lapsed(&self) -> bool {
         self.lapsed
+    }
+
+    /// Whether any other node is in service.
+    pub fn has_others(&self) -> bool {
+        self.has_others
+    }
+
+    /// Its Node is being deleted, so the remover can no longer change its mind.
+    pub fn is_deleting(&self) -> bool {
+        self.deleting
     }
 
     /// A caller may be terminating the machine, so no workload lands, whatever else holds.
@@ -272,9 +286,16 @@ impl Departure {
 
     /// Whether any gate would wait for a job on this node.
     pub fn may_wait_for_jobs(&self, config: &Config) -> bool {
-        (config.gates.let_finish || self.is_gated_at_termination(config))
-            && self.enforced
-            && !(self.ungated || self.interrupted)
+        (config.gates.let_finish || self.is_gated_at_termination(config)) && self.may_wait()
+    }
+
+    /// The same for a job or a replacement.
+    pub fn may_wait_for_pods(&self, config: &Config) -> bool {
+        self.may_wait_for_jobs(config) || (config.gates.replace_first && self.may_wait())
+    }
+
+    fn may_wait(&self) -> bool {
+        self.enforced && !(self.ungated || self.interrupted)
     }
 
     /// Whether the deletion gate stands before the machine's termination.

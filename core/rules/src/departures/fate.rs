@@ -29,6 +29,10 @@ pub enum PodOutcome {
 /// give different ones, the first knew more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum EndedBy {
+    /// It was handed over, and its replacement had become available.
+    Replacement,
+    /// It was handed over, and no replacement was available in time.
+    NoReplacement,
     /// It was annotated `let-finish=false`.
     Annotation,
     Interruption,
@@ -48,6 +52,8 @@ pub enum EndedBy {
 pub enum Prediction {
     KeptOff,
     WaitedFor,
+    /// Its replacement would have been started before its eviction.
+    ReplacedFirst,
     Evicted,
     /// The scale-down would have been aborted.
     Stays,
@@ -63,7 +69,7 @@ impl Prediction {
         match self {
             Self::KeptOff => PodOutcome::KeptOff,
             Self::WaitedFor => PodOutcome::Finished,
-            Self::Evicted => PodOutcome::Evicted,
+            Self::ReplacedFirst | Self::Evicted => PodOutcome::Evicted,
             Self::Stays => PodOutcome::Stayed,
             Self::Dies => PodOutcome::Lost,
             Self::Other => PodOutcome::Unknown,

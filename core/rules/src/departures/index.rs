@@ -236,7 +236,7 @@ impl Nodes {
     ) {
         let Some(node) = read.or(self.get(name)).filter(|it| !it.looks_open()) else { return };
         // Otherwise nothing goes by it, and the node is spared a write.
-        let matters = node.taints.is_empty() || self.config.gates.let_finish;
+        let matters = node.taints.is_empty() || self.config.gates.holds_evictions();
         let going_on = self.stamp(name).and_then(|it| it.drain(self.config.max_taint_age, now));
         let drain = Draining::beginning(deadline, now).joining(going_on);
         self.renew(name, now);

@@ -12,7 +12,8 @@ use jiff::Timestamp;
 
 use super::departure::Departure;
 use super::landing::{could_come_back, insists};
-use super::outlook::{Around, Eviction, Neighbours, Outlook, Wait, WaitRule, outlook};
+use super::outlook::{Around, Eviction, Neighbours, Outlook, Wait, outlook};
+use super::replacement::{by_pod, hold_ends as replaced_by};
 use super::wait::{limit_ends, own_time};
 use crate::config::{Config, Namespace};
 use crate::pods::{Pod, WorkloadRule};
@@ -99,10 +100,10 @@ impl<'a> Resident<'a> {
 }
 
 impl Planned<'_> {
-    /// Its wait, if it is waited for in its own right.
+    /// Its wait, if it is waited for until it finishes.
     pub fn job_wait(&self) -> Option<Wait> {
         match self.outlook {
-            Outlook::WaitedFor(wait) if wait.rule != WaitRule::Dependency => Some(wait),
+            Outlook::WaitedFor(wait) if wait.is_for_a_job() => Some(wait),
             _ => None,
         }
     }
@@ -204,12 +205,19 @@ struct Clock<'a> {
 
 impl Clock<'_> {
     fn stay<'a>(&self, resident: &Resident<'a>, outlook: Outlook) -> Stay<'a> {
-        let (Self { config, departure, now }, Resident { pod, asked, tried, .. }) =
+        let (Self { config, departure, now }, Resident { pod, namespace, asked, tried }) =
             (*self, *resident);
         let limit = departure.limit_ends(config);
         let turn = own_time(departure, pod)
             .unwrap_or_else(|| limit_ends(config, departure, pod, asked, now))
             .max(limit);
+        let may_be_replaced = config.gates.replace_first && by_pod(pod, namespace, now).is_ok();
+        let replacing = config.gates.replace_first_limit.saturating_add(TIME_TO_TRY);
+        let turn = match replaced_by(config, Some(departure), pod, now) {
+            Some(until) => turn.max(until),
+            None if may_be_replaced => later(turn, replacing),
+            None => turn,
+        };
         let tried_by = later(turn, TIME_TO_TRY).max(tried.unwrap_or(Timestamp::MIN));
         let holds_until = match (outlook, pod.metadata.deletion_timestamp) {
             (Outlook::WaitedFor(wait), _) => wait.until,

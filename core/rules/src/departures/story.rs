@@ -9,6 +9,7 @@ use super::fate::{EndedBy, Harm, PodOutcome, Prediction};
 use crate::config::Config;
 use crate::pods::Pod;
 use crate::pods::annotations::LetFinish;
+use crate::pods::pod::Condition;
 use crate::time::later;
 
 /// Before Kubernetes 1.26 an eviction leaves no trace on the pod, and only its time tells.
@@ -72,14 +73,8 @@ impl Story {
         is_gone: bool,
         now: Timestamp,
     ) -> Option<PodOutcome> {
-        let mut conditions = pod.status.conditions.iter();
-        let disruption = conditions.find(|it| it.kind == "DisruptionTarget" && it.status == "True");
-        let was_stopped = is_gone || pod.is_terminating();
-        let was_evicted = match disruption {
-            Some(condition) => condition.reason == "EvictionByEvictionAPI",
-            None if config.evictions_leave_a_trace => false,
-            None => self.allowed.is_some_and(|at| now <= later(at, EVICTION_TAKES)),
-        };
+        let (disruption, was_stopped) = (disruption(pod), is_gone || pod.is_terminating());
+        let was_evicted = was_evicted(config, pod, self.allowed, now);
         Some(match (was_stopped, has_done_its_work(pod)) {
             (false, false) => return None,
             (false, true) if disruption.is_none() => PodOutcome::Finished,
@@ -110,6 +105,19 @@ impl Story {
         // An eviction that would have come anyway saves nothing.
         let ours = outcome.filter(|outcome| *outcome != PodOutcome::Evicted || self.by_lastcall);
         ours.is_some_and(|outcome| self.harm.is_averted_by(outcome))
+    }
+}
+
+fn disruption(pod: &Pod) -> Option<&Condition> {
+    pod.status.conditions.iter().find(|it| it.kind == "DisruptionTarget" && it.status == "True")
+}
+
+/// For a pod that is seen to stop now. `allowed` is when its eviction last was.
+pub fn was_evicted(config: &Config, pod: &Pod, allowed: Option<Timestamp>, now: Timestamp) -> bool {
+    match disruption(pod) {
+        Some(condition) => condition.reason == "EvictionByEvictionAPI",
+        None if config.evictions_leave_a_trace => false,
+        None => allowed.is_some_and(|at| now <= later(at, EVICTION_TAKES)),
     }
 }
 

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use super::fate::PodOutcome;
 use super::outlook::{Outlook, Wait, WaitRule};
 use super::plan::{Plan, Resident, Termination, plan};
+use super::replacement::by_departure;
 use super::story::{Hold, Story, has_done_its_work};
 pub use super::tracked::{Context, News};
 use super::tracked::{Seen, Tracked};
@@ -32,12 +33,12 @@ const LONGEST_RETRY: Duration = Duration::from_secs(4);
 #[derive(Debug, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "independent facts, not a state machine")]
 pub struct Step {
-    /// Answer each with [`Tracker::tried`].
+    /// Answer each with [`Tracker::tried`] or [`Tracker::put_off`].
     pub evict: Vec<Arc<Pod>>,
     pub begins_evicting: bool,
     /// The jobs that are waited for, each with the end of its wait.
     pub waits: Vec<(Arc<Pod>, Timestamp)>,
-    /// A gate is keeping the node for one of them.
+    /// A gate is keeping the node for one of them, or for a replacement.
     pub holds_the_node: bool,
     /// The hold of the termination has just ended.
     pub has_released: bool,
@@ -201,6 +202,7 @@ impl Tracker {
         tracked.asked.get_or_insert(now);
         match hold {
             Some(wait) if wait.rule == WaitRule::Dependency => asked.is_news = asked.is_first,
+            Some(wait) if wait.rule == WaitRule::Replacement => {}
             Some(wait) => {
                 news = tracked.hold(context, Hold::Eviction, wait.until);
                 asked.is_news = news.is_some();
@@ -256,6 +258,18 @@ impl Tracker {
         tracked.next_try = Some(later(now, tried_for.clamp(FIRST_RETRY, LONGEST_RETRY)));
     }
 
+    /// In place of that, the pod was handed over, or could not be checked.
+    pub fn put_off(&mut self, pod: &Pod, now: Timestamp) {
+        self.same(pod).into_iter().for_each(|it| it.next_try = Some(later(now, FIRST_RETRY)));
+    }
+
+    /// Whether a pod is there whose eviction would begin with a hand-over, as far as can be told.
+    pub fn may_hand_over(&self, context: Context<'_>) -> bool {
+        let Context { config, departure, now, .. } = context;
+        let may = |it: Resident<'_>| by_departure(config, departure, it.pod, it.namespace, now).is_ok();
+        self.residents(context).any(may)
+    }
+
     /// The first replica evicts at once. The others give it a moment, as one eviction is enough.
     pub fn step(&mut self, context: Context<'_>, is_first: bool) -> Step {
         let Context { config, departure, now, .. } = context;
@@ -289,8 +303,9 @@ impl Tracker {
             if let Some(wait) = planned.gate_wait(departure).filter(|_| is_at_the_gate) {
                 self.news.extend(tracked.hold(context, Hold::Termination, wait.until));
             }
-            step.holds_the_node |=
-                wait.is_some() && tracked.story.as_deref().is_some_and(Story::is_held);
+            let is_held = wait.is_some() && tracked.story.as_deref().is_some_and(Story::is_held);
+            let is_replaced = planned.outlook.holds_eviction().is_some_and(|it| it.rule == WaitRule::Replacement);
+            step.holds_the_node |= is_held || (acts && is_replaced);
             if acts && planned.evict {
                 if !has_done_its_work(planned.pod) {
                     tracked.note_eviction(context, planned.outlook);

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use super::around::Around;
 use super::departure::Departure;
 use super::landing::insists;
+use super::replacement::hold_ends;
 use crate::config::Config;
 use crate::pods::Pod;
 use crate::pods::annotations::LetFinish;
@@ -30,11 +31,19 @@ pub enum WaitRule {
     Jobs,
     /// The drain would leave it behind. The deletion gate waits, and its eviction is not held.
     LeftBehind,
-    /// It is a daemon or a helper beside a job that is waited for.
+    /// It is handed over to its Deployment, and its replacement is not available yet.
+    Replacement,
+    /// It is a daemon or a helper beside a pod that is waited for.
     Dependency,
 }
 
-/// The pod's own wait, which may have run out, or else that of the jobs that depend on it.
+impl Wait {
+    pub fn is_for_a_job(self) -> bool {
+        !matches!(self.rule, WaitRule::Replacement | WaitRule::Dependency)
+    }
+}
+
+/// The pod's own wait, which may have run out, or else that of the pods that depend on it.
 pub(super) fn wait(
     config: &Config,
     departure: &Departure,
@@ -42,8 +51,11 @@ pub(super) fn wait(
     around: Around,
     now: Timestamp,
 ) -> Option<Wait> {
-    if !departure.may_wait_for_jobs(config) {
+    if !departure.may_wait_for_pods(config) {
         return None;
+    }
+    if let Some(until) = hold_ends(config, Some(departure), pod, now) {
+        return Some(Wait { until, rule: WaitRule::Replacement }).filter(|_| now < until);
     }
     let own = own_wait(config, departure, pod, around, now);
     let is_needed = pod.serves_its_neighbours()
@@ -67,7 +79,7 @@ pub(super) fn end_to_store(
     around: Around,
     now: Timestamp,
 ) -> Option<Timestamp> {
-    around.asked.filter(|_| departure.may_wait_for_jobs(config))?;
+    around.asked.filter(|_| !pod.is_being_replaced())?;
     let until = own_wait(config, departure, pod, around, now)?.until;
     let is_due = now < until && !is_the_deletion_gates(config, departure, pod);
     Some(whole_second(until)).filter(|end| is_due && pod.wait_ends() != Some(*end))
@@ -87,6 +99,7 @@ fn own_wait(
     let (gates, annotation) = (&config.gates, pod.metadata.annotations.let_finish);
     let insists = insists(departure, pod, namespace);
     if annotation == Some(LetFinish::No)
+        || !departure.may_wait_for_jobs(config)
         || !pod.is_at_work()
         || !config.workload.is_workload(pod, now)
         // Nothing would keep its machine any more.

@@ -9,6 +9,7 @@ pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub struct Affinity {
     pub node_affinity: Option<NodeAffinity>,
     pub pod_affinity: Option<PodAffinity>,
+    pub pod_anti_affinity: Option<PodAffinity>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -21,6 +22,14 @@ pub struct PodAffinity {
 #[serde(default, rename_all = "camelCase")]
 struct PodTerm {
     topology_key: String,
+}
+
+/// A topology spread constraint.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Spread {
+    topology_key: Box<str>,
+    when_unsatisfiable: Box<str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -82,6 +91,11 @@ impl Affinity {
         terms.any(|term| term.topology_key == HOSTNAME)
     }
 
+    pub(super) fn repels_beyond_its_node(&self) -> bool {
+        let mut terms = self.pod_anti_affinity.iter().flat_map(|it| it.required.iter().flatten());
+        terms.any(|term| term.topology_key != HOSTNAME)
+    }
+
     pub fn allows<'a>(&self, name: &str, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         let matches = |term: &Term| {
             *term != Term::default()
@@ -89,6 +103,12 @@ impl Affinity {
                 && term.match_expressions.iter().all(|one| one.is_met_by(label(&one.key)))
         };
         self.terms().is_none_or(|terms| terms.iter().any(matches))
+    }
+}
+
+impl Spread {
+    pub(super) fn binds_beyond_its_node(&self) -> bool {
+        &*self.when_unsatisfiable == "DoNotSchedule" && &*self.topology_key != HOSTNAME
     }
 }
 

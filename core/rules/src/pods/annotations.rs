@@ -1,10 +1,12 @@
 //! The annotations on a pod that matter.
 
+use std::fmt;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
+use serde_json::json;
 
 use crate::text::go_duration;
 
@@ -27,6 +29,10 @@ pub struct Annotations {
     /// In seconds since 1970, since every placement in flight has one of these.
     #[serde(rename = "lastcall.internal/wait-ends", deserialize_with = "second_if_readable")]
     pub wait_ends: Option<NonZeroU32>,
+    #[serde(rename = "lastcall.internal/replace-first")]
+    pub replace_first: Option<ReplaceFirst>,
+    #[serde(rename = "lastcall.internal/hand-over", deserialize_with = "HandOver::if_readable")]
+    pub hand_over: Option<HandOver>,
 }
 
 fn second_if_readable<'de, D: Deserializer<'de>>(from: D) -> Result<Option<NonZeroU32>, D::Error> {
@@ -57,6 +63,8 @@ impl Annotations {
             do_not_disrupt: self.do_not_disrupt.or(pod.do_not_disrupt),
             let_finish: self.let_finish.or(pod.let_finish),
             wait_ends: self.wait_ends.or(pod.wait_ends),
+            replace_first: self.replace_first.or(pod.replace_first),
+            hand_over: self.hand_over.or(pod.hand_over),
         }
     }
 }
@@ -115,5 +123,78 @@ impl<'de> Deserialize<'de> for DoNotDisrupt {
             None | Some(0) => Self::No,
             Some(seconds) => Self::ForSeconds(seconds.try_into().unwrap_or(u32::MAX)),
         })
+    }
+}
+
+pub const REPLACE_FIRST_ANNOTATION: &str = "lastcall.internal/replace-first";
+/// Holds a [`HandOver`] as JSON. lastcall writes it.
+pub const HAND_OVER_ANNOTATION: &str = "lastcall.internal/hand-over";
+
+/// What a pod's [`REPLACE_FIRST_ANNOTATION`] says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ReplaceFirst {
+    No,
+    Yes,
+    /// Taken as `No`, with a warning.
+    NotUnderstood,
+}
+
+impl<'de> Deserialize<'de> for ReplaceFirst {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(match String::deserialize(deserializer)?.trim().to_ascii_lowercase().as_str() {
+            "true" => Self::Yes,
+            "false" => Self::No,
+            _ => Self::NotUnderstood,
+        })
+    }
+}
+
+/// A pod's present or last hand-over. Its times are in seconds since 1970.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HandOver {
+    pub(super) since: u32,
+    pub(super) until: u32,
+    /// That annotation is lastcall's, and not the author's.
+    pub(super) set_do_not_disrupt: bool,
+    pub(super) set_safe_to_evict: bool,
+}
+
+impl HandOver {
+    pub(super) fn new(since: Timestamp, until: Timestamp) -> Self {
+        let [since, until] = [since, until].map(|it| it.as_second().try_into().unwrap_or(0));
+        Self { since, until, set_do_not_disrupt: false, set_safe_to_evict: false }
+    }
+
+    pub fn since(self) -> Timestamp {
+        Timestamp::from_second(self.since.into()).unwrap_or_default()
+    }
+
+    pub fn until(self) -> Timestamp {
+        Timestamp::from_second(self.until.into()).unwrap_or_default()
+    }
+
+    fn if_readable<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Self>, D::Error> {
+        #[derive(Deserialize)]
+        struct Stored {
+            since: Timestamp,
+            until: Timestamp,
+            #[serde(default)]
+            added: Vec<String>,
+        }
+        let stored = serde_json::from_str(&String::deserialize(from)?).ok();
+        Ok(stored.map(|Stored { since, until, added }| Self {
+            set_do_not_disrupt: added.iter().any(|it| it == "do-not-disrupt"),
+            set_safe_to_evict: added.iter().any(|it| it == "safe-to-evict"),
+            ..Self::new(since, until)
+        }))
+    }
+}
+
+impl fmt::Display for HandOver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let added =
+            [(self.set_do_not_disrupt, "do-not-disrupt"), (self.set_safe_to_evict, "safe-to-evict")];
+        let added: Vec<_> = added.iter().filter(|it| it.0).map(|it| it.1).collect();
+        json!({"since": self.since(), "until": self.until(), "added": added}).fmt(f)
     }
 }

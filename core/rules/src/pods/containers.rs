@@ -4,10 +4,11 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ContainerStatus {
     pub(super) name: Box<str>,
     pub(super) state: ContainerState,
+    pub restart_count: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -7,10 +7,14 @@ use serde::{Deserialize, Deserializer};
 
 use super::kinds::Kind;
 
+/// On a pod that is handed over to its Deployment, until its replacement is available.
+pub const BEING_REPLACED_LABEL: &str = "lastcall.internal/being-replaced";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Labels {
     pub companion_of: Option<Box<str>>,
     pub template_hash: Option<Box<str>>,
+    pub(super) being_replaced: bool,
     /// The row of the table of workloads that one of them gives away.
     pub(super) kind: Option<&'static Kind>,
 }
@@ -33,6 +37,7 @@ impl<'de> Visitor<'de> for Labels {
             match &*key {
                 "lastcall.internal/companion-of" => self.companion_of = Some(value),
                 "pod-template-hash" => self.template_hash = Some(value),
+                BEING_REPLACED_LABEL => self.being_replaced = true,
                 key => self.kind = self.kind.or_else(|| Kind::labelled(key, &value)),
             }
         }

@@ -2,7 +2,10 @@
 
 pub mod affinity;
 pub mod annotations;
+pub mod budget;
 mod containers;
+pub mod deployment;
+pub mod hand_over;
 mod job;
 pub mod kinds;
 mod labels;
@@ -10,5 +13,6 @@ pub mod pod;
 pub mod volumes;
 mod workload;
 
+pub use self::labels::BEING_REPLACED_LABEL;
 pub use self::pod::{Pod, PodId};
 pub use self::workload::WorkloadRule;

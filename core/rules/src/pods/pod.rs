@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::affinity::{Affinity, HOSTNAME};
+use super::affinity::{Affinity, HOSTNAME, Spread};
 use super::annotations::{Annotations, DoNotDisrupt, Flag};
 use super::containers::{ContainerStatus, RestartRules};
 use super::kinds::Duty;
@@ -71,6 +71,7 @@ pub struct Owner {
     pub api_version: Box<str>,
     pub kind: String,
     pub name: String,
+    pub uid: Box<str>,
     pub controller: bool,
 }
 
@@ -84,6 +85,7 @@ pub struct PodSpec {
     pub tolerations: Vec<Toleration>,
     pub node_selector: selector::Labels,
     pub affinity: Option<Box<Affinity>>,
+    pub topology_spread_constraints: Box<[Spread]>,
     pub scheduling_gates: Box<[SchedulingGate]>,
     pub volumes: Box<[Volume]>,
     pub containers: RestartRules,
@@ -197,6 +199,25 @@ impl Pod {
         self.spec.volumes.iter().filter_map(|volume| volume.claim(&self.metadata.name))
     }
 
+    /// The same, less those that are made for this pod alone.
+    pub fn lasting_claims(&self) -> impl Iterator<Item = &str> {
+        self.spec.volumes.iter().filter_map(Volume::lasting_claim)
+    }
+
+    /// Whether it keeps its like out of its zone, or of any other group of nodes.
+    pub fn is_spread_over_zones(&self) -> bool {
+        self.spec.affinity.as_deref().is_some_and(Affinity::repels_beyond_its_node)
+            || self.spec.topology_spread_constraints.iter().any(Spread::binds_beyond_its_node)
+    }
+
+    /// `None` unless it is Ready, and is staying.
+    pub fn ready_since(&self) -> Option<Timestamp> {
+        let mut conditions = self.status.conditions.iter();
+        let ready = conditions.find(|it| it.kind == "Ready" && it.status == "True");
+        let ready = ready.filter(|_| !(self.is_terminating() || self.is_finished()))?;
+        Some(ready.last_transition_time.unwrap_or_default())
+    }
+
     /// Whether a required pod affinity ties it to one node.
     pub fn follows_a_pod(&self) -> bool {
         self.spec.affinity.as_deref().is_some_and(Affinity::follows_a_pod)
@@ -217,9 +238,16 @@ impl Pod {
         Some(later(start, Duration::from_secs(seconds.into())))
     }
 
+    /// Its author's, and never the one that a hand-over has set.
+    fn do_not_disrupt(&self) -> Option<DoNotDisrupt> {
+        let Annotations { do_not_disrupt, hand_over, .. } = self.metadata.annotations;
+        let is_lastcalls = hand_over.is_some_and(|it| it.set_do_not_disrupt);
+        do_not_disrupt.filter(|it| !(is_lastcalls && matches!(it, DoNotDisrupt::ForSeconds(_))))
+    }
+
     /// When its `do-not-disrupt` annotation stops protecting it.
     pub fn undisrupted_until(&self) -> Option<Timestamp> {
-        match self.metadata.annotations.do_not_disrupt? {
+        match self.do_not_disrupt()? {
             DoNotDisrupt::No => None,
             DoNotDisrupt::Yes => Some(Timestamp::MAX),
             DoNotDisrupt::ForSeconds(seconds) => self.has_run_for(seconds),
@@ -263,10 +291,14 @@ impl Pod {
     pub fn slimmed(mut self) -> Self {
         self.spec.selects_one_node = self.is_pinned();
         (self.spec.node_selector, self.spec.affinity, self.spec.volumes) = Default::default();
+        self.spec.topology_spread_constraints = Box::default();
         self.spec.tolerations.retain(|toleration| toleration.effect != "NoExecute");
         self.spec.tolerations.shrink_to_fit();
-        let conditions = &mut self.status.conditions;
-        conditions.retain(|one| matches!(&*one.kind, "PodScheduled" | "DisruptionTarget"));
+        let (conditions, labels) = (&mut self.status.conditions, &self.metadata.labels);
+        conditions.retain(|one| match &*one.kind {
+            "Ready" => labels.template_hash.is_some(),
+            kind => matches!(kind, "PodScheduled" | "DisruptionTarget"),
+        });
         conditions.shrink_to_fit();
         self.status.container_statuses.shrink_to_fit();
         self.metadata.owner_references.shrink_to_fit();
@@ -291,7 +323,7 @@ impl Pod {
 
     /// Whether it is marked `do-not-disrupt`, if only for a time.
     pub fn must_not_be_disrupted(&self) -> bool {
-        self.metadata.annotations.do_not_disrupt.is_some_and(|value| value != DoNotDisrupt::No)
+        self.do_not_disrupt().is_some_and(|value| value != DoNotDisrupt::No)
     }
 
     /// Whether a toleration names this key, and so is meant for it.

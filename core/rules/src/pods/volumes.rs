@@ -25,8 +25,12 @@ struct Ephemeral {}
 impl Volume {
     /// The name of its claim, if it has one, in the pod with this name.
     pub(super) fn claim(&self, pod: &str) -> Option<String> {
-        let named = self.persistent_volume_claim.as_ref().map(|it| it.claim_name.clone());
-        named.or_else(|| self.ephemeral.as_ref().map(|_| format!("{pod}-{}", self.name)))
+        let own = || self.ephemeral.as_ref().map(|_| format!("{pod}-{}", self.name));
+        self.lasting_claim().map(str::to_owned).or_else(own)
+    }
+
+    pub(super) fn lasting_claim(&self) -> Option<&str> {
+        self.persistent_volume_claim.as_ref().map(|it| &*it.claim_name)
     }
 }
 
@@ -41,6 +45,14 @@ pub struct VolumeClaim {
 pub struct ClaimSpec {
     /// Empty until it is bound.
     pub volume_name: String,
+    access_modes: Vec<String>,
+}
+
+impl VolumeClaim {
+    /// Whether two nodes can mount it at once.
+    pub fn is_shared(&self) -> bool {
+        self.spec.access_modes.iter().any(|it| matches!(&**it, "ReadWriteMany" | "ReadOnlyMany"))
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]

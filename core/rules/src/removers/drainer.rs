@@ -1,5 +1,7 @@
 //! Whoever asks for an eviction, as far as that can be told.
 
+use std::time::Duration;
+
 use super::program::Program;
 use super::table::{Deadline, REMOVERS, Remover, TaintKind};
 
@@ -23,8 +25,8 @@ impl Drainer {
         }
     }
 
-    /// Whether a refusal does no harm by itself.
-    pub fn can_wait(self) -> bool {
-        self.interrupter.is_none() && self.deadline.is_none_or(|it| !it.after.is_zero())
+    /// Whether it goes on asking for longer than this. With zero, whether it asks twice.
+    pub fn can_wait(self, time: Duration) -> bool {
+        self.interrupter.is_none() && self.deadline.is_none_or(|it| it.after > time)
     }
 }

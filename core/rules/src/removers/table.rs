@@ -111,8 +111,8 @@ pub enum OptOut {
 impl OptOut {
     pub const fn annotation(self) -> &'static str {
         match self {
-            Self::SafeToEvict => "cluster-autoscaler.kubernetes.io/safe-to-evict",
-            Self::DoNotDisrupt => "karpenter.sh/do-not-disrupt",
+            Self::SafeToEvict => crate::pods::hand_over::SAFE_TO_EVICT,
+            Self::DoNotDisrupt => crate::pods::hand_over::DO_NOT_DISRUPT,
             Self::LetFinish => crate::pods::annotations::LET_FINISH_ANNOTATION,
         }
     }

@@ -108,8 +108,8 @@ fn nothing_is_waited_for_where_no_gate_would_hold_it() {
         assert_eq!(told(&config, &departure, &job, Around::default()), expected, "{departure:?}");
     }
     for namespace in [
-        Namespace { exempt: true, unselected: false },
-        Namespace { exempt: false, unselected: true },
+        Namespace { exempt: true, ..Namespace::default() },
+        Namespace { unselected: true, ..Namespace::default() },
     ] {
         let around = Around { namespace, ..Around::default() };
         assert_eq!(told(&config, &going, &described("job"), around), "evicted");

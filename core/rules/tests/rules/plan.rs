@@ -16,7 +16,7 @@ fn with_plan<T>(config: &Config, words: &str, pods: &[&str], read: impl Fn(Plan<
         pods.iter().map(|it| described(&it.replace("exempt", "").replace("refused", ""))).collect();
     let residents = stored.iter().zip(pods).map(|(pod, words)| Resident {
         pod,
-        namespace: Namespace { exempt: words.contains("exempt"), unselected: false },
+        namespace: Namespace { exempt: words.contains("exempt"), ..Namespace::default() },
         asked: None,
         tried: words.contains("refused").then(|| in_seconds(-10)),
     });

@@ -127,6 +127,15 @@ groups:
           summary: A scale-down taint has outlived maxTaintAge and no longer closes its node.
           description: Run `kubectl lastcall doctor` to see the node.
 
+      - alert: LastcallHandOverLeftOver
+        expr: max(lastcall_hand_overs_left_over) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A pod was left being replaced, so its Deployment runs one more than it asks for.
+          description: Run `kubectl lastcall doctor` to see the pod, and the command that ends that.
+
       - alert: LastcallCertificateExpiring
         expr: min(lastcall_certificate_expiry_timestamp_seconds) - time() < 7 * 24 * 3600
         for: 10m

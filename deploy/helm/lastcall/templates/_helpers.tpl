@@ -47,16 +47,22 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- ternary .Values.taintGate.strict .Values.strict (kindIs "bool" .Values.taintGate.strict) -}}
 {{- end }}
 
-{{/* letFinish.namespaceSelector, as kubectl takes a selector. */}}
-{{- define "lastcall.letFinishNamespaces" -}}
-{{- $selector := .Values.letFinish.namespaceSelector | default dict -}}
+{{/* "true" if it is on. A release that was upgraded with --reuse-values lacks these values. */}}
+{{- define "lastcall.replacesFirst" -}}
+{{- ternary "true" "" (dig "replaceFirst" "enabled" false .Values.AsMap) -}}
+{{- end }}
+
+{{/* A feature's namespaceSelector, as kubectl takes a selector. Takes root and feature. */}}
+{{- define "lastcall.namespaces" -}}
+{{- $feature := .feature -}}
+{{- $selector := (get .root.Values $feature).namespaceSelector | default dict -}}
 {{- $terms := list -}}
 {{- range $key, $value := $selector.matchLabels -}}
 {{- $terms = append $terms (printf "%s=%s" $key $value) -}}
 {{- end -}}
 {{- range $selector.matchExpressions -}}
 {{- if ne (has .operator (list "In" "NotIn")) (not (empty .values)) -}}
-{{- fail (printf "letFinish.namespaceSelector: the expression for %s needs values with In and NotIn, and none otherwise" .key) -}}
+{{- fail (printf "%s.namespaceSelector: the expression for %s needs values with In and NotIn, and none otherwise" $feature .key) -}}
 {{- else if .values -}}
 {{- $terms = append $terms (printf "%s %s (%s)" .key (lower .operator) (join "," .values)) -}}
 {{- else -}}

@@ -101,12 +101,19 @@ spec:
             {{- if $v.letFinish.enabled }}
             - --let-finish=true
             - --let-finish-jobs={{ $v.letFinish.jobs }}
-            - {{ printf "--let-finish-namespaces=%s" (include "lastcall.letFinishNamespaces" .) | quote }}
+            - {{ printf "--let-finish-namespaces=%s" (include "lastcall.namespaces" (dict "root" . "feature" "letFinish")) | quote }}
             - --let-finish-fail-open={{ $v.letFinish.failOpen }}
             {{- end }}
             - --let-finish-limit={{ $v.letFinish.limit }}
             {{- with $v.letFinish.cordonLimit }}
             - --let-finish-cordon-limit={{ . }}
+            {{- end }}
+            {{- if include "lastcall.replacesFirst" . }}
+            - --replace-first=true
+            - {{ printf "--replace-first-namespaces=%s" (include "lastcall.namespaces" (dict "root" . "feature" "replaceFirst")) | quote }}
+            {{- with $v.replaceFirst.limit }}
+            - --replace-first-limit={{ . }}
+            {{- end }}
             {{- end }}
             - --canary-namespace={{ $v.canaryNamespace }}
             - --history-max-age={{ $v.history.maxAge }}

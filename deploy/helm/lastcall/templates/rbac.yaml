@@ -1,4 +1,6 @@
 {{- define "lastcall.clusterRules" -}}
+{{- $replaces := include "lastcall.replacesFirst" . -}}
+{{- $enforces := eq .Values.mode "enforce" -}}
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch, patch]
@@ -26,15 +28,15 @@
 {{- if .Values.deletionGate.enabled }}
 - apiGroups: [karpenter.sh]
   resources: [nodeclaims]
-  verbs: [get, list, watch{{ if eq .Values.mode "enforce" }}, patch{{ end }}]
+  verbs: [get, list, watch{{ if $enforces }}, patch{{ end }}]
 - apiGroups: [karpenter.sh]
   resources: [nodepools]
   verbs: [get]
-{{- if eq .Values.mode "enforce" }}
+{{- end }}
+{{- if and $enforces (or .Values.deletionGate.enabled $replaces) }}
 - apiGroups: [""]
   resources: [pods/eviction]
   verbs: [create]
-{{- end }}
 {{- end }}
 {{- if or .Values.steering.enabled .Values.cordonGate.enabled }}
 - apiGroups: [""]
@@ -43,13 +45,24 @@
 {{- end }}
 {{- if .Values.letFinish.enabled }}
 {{ include "lastcall.supervisorRules" . }}
-{{- if eq .Values.mode "enforce" }}
+{{- end }}
+{{- if $replaces }}
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [get, list, watch]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list]
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [get]
+{{- end }}
+{{- if and $enforces (or .Values.letFinish.enabled $replaces) }}
 - apiGroups: [""]
   resources: [pods]
   verbs: [patch]
 {{- end }}
-{{- end }}
-{{- if or .Values.letFinish.enabled .Values.deletionGate.enabled }}
+{{- if or .Values.letFinish.enabled .Values.deletionGate.enabled $replaces }}
 - apiGroups: [""]
   resources: [namespaces]
   verbs: [list, watch]

@@ -32,6 +32,13 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get, list]
+  # These two say whether a budget will allow an eviction once the pod is replaced first.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [list]
   {{- include "lastcall.supervisorRules" $ | nindent 2 }}
   {{- end }}
 {{- end }}
@@ -50,7 +57,7 @@ rules:
     resources: [nodes, pods]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [events, namespaces]
+    resources: [events, namespaces, persistentvolumeclaims]
     verbs: [list]
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]

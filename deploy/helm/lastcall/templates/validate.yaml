@@ -11,6 +11,7 @@
   (list "taintGate.window" $v.taintGate.window "1s" "24h")
   (list "letFinish.limit" $v.letFinish.limit "1s" "7d")
   (list "letFinish.cordonLimit" ($v.letFinish.cordonLimit | default "1s") "1s" "7d")
+  (list "replaceFirst.limit" (dig "replaceFirst" "limit" "5m" $v.AsMap) "2s" "24h")
   (list "certificates.validity" $certificates.validity (ternary "1h" "5s" (eq $certificates.mode "certManager")) "36600d")
   (list "certificates.caValidity" $certificates.caValidity "15s" "36600d")
 -}}

@@ -127,7 +127,7 @@ webhooks:
           !(has(oldObject.metadata.labels) && {{ $label }} in oldObject.metadata.labels)
     {{- end }}
   {{- end }}
-  {{- if or $v.letFinish.enabled $v.deletionGate.enabled $v.cordonGate.enabled }}
+  {{- if or $v.letFinish.enabled (include "lastcall.replacesFirst" .) $v.deletionGate.enabled $v.cordonGate.enabled }}
   {{- range $isCritical := list false true }}
   - name: {{ if $isCritical }}critical-{{ end }}eviction.lastcall.internal
     {{- include "lastcall.webhook" (dict "root" $ "path" "/admit/eviction") | nindent 4 }}

@@ -103,13 +103,13 @@ pub async fn wait_for_old_age(cluster: &Cluster, run: &Run) -> Result<()> {
 pub async fn set_off(cluster: &Cluster, way: Way) -> Result<()> {
     sleep(LEAD).await;
     match way {
-        Way::Consolidation | Way::Expiry => {}
         Way::Drift => {
             change_template(cluster, json!({"metadata": {"labels": {"image": "new"}}})).await?;
         }
         Way::Deletion => {
             cluster.kubectl(&["delete", "nodes", "--all", "--wait=false"]).await.success();
         }
+        _ => {}
     }
     Ok(())
 }

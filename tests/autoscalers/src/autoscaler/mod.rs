@@ -2,6 +2,7 @@
 
 mod cluster_autoscaler;
 pub mod karpenter;
+pub mod kubectl;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -23,9 +24,14 @@ pub const VARIABLES_HELP: &str = "Environment:
   LASTCALL_BENCH_KARPENTER_1_9_CRDS";
 
 impl Autoscaler {
+    pub fn is_given(self) -> bool {
+        self == Self::Kubectl || std::env::var_os(self.variable()).is_some()
+    }
+
     /// The variable that names its program.
     fn variable(self) -> &'static str {
         match self {
+            Self::Kubectl => unreachable!("the harness has it"),
             Self::ClusterAutoscaler => "LASTCALL_BENCH_CLUSTER_AUTOSCALER",
             Self::Karpenter => "LASTCALL_BENCH_KARPENTER",
             Self::OldKarpenter => "LASTCALL_BENCH_KARPENTER_1_9",
@@ -38,6 +44,7 @@ impl Autoscaler {
 
     fn image(self) -> &'static str {
         match self {
+            Self::Kubectl => unreachable!("it runs in no pod"),
             Self::ClusterAutoscaler => "registry.k8s.io/autoscaling/cluster-autoscaler:v1.36.1",
             Self::Karpenter => "public.ecr.aws/karpenter/controller:1.14.1",
             Self::OldKarpenter => "public.ecr.aws/karpenter/controller:1.9.0",
@@ -57,7 +64,7 @@ fn path_in(variable: &str) -> Result<PathBuf> {
 
 /// Names everything that is missing, before any cluster starts.
 pub fn check_programs(autoscalers: impl Iterator<Item = Autoscaler>) -> Result<()> {
-    let needed = autoscalers.flat_map(|one| [Some(one.variable().into()), one.variable_of_crds()]);
+    let needed = autoscalers.filter(|one| *one != Autoscaler::Kubectl).flat_map(|one| [Some(one.variable().into()), one.variable_of_crds()]);
     let needed: BTreeSet<String> = needed.flatten().collect();
     let errors = needed.iter().filter_map(|name| path_in(name).err());
     let missing: Vec<_> = errors.map(|error| format!("{error:#}")).collect();
@@ -75,6 +82,7 @@ pub fn check_programs(autoscalers: impl Iterator<Item = Autoscaler>) -> Result<(
 pub async fn set_up(cluster: &Cluster, run: &Run) -> Result<()> {
     match run.cell.scenario.autoscaler.variable_of_crds() {
         Some(crds) => karpenter::set_up(cluster, &path_in(&crds)?, run).await,
+        None if run.cell.scenario.way.is_by_hand() => kubectl::set_up(cluster, run.cell.scenario.size).await,
         None => cluster_autoscaler::set_up(cluster, run.cell.scenario.size).await,
     }
 }
@@ -86,6 +94,9 @@ pub async fn run(
     log: &Path,
     _: &OnlyLoopback,
 ) -> Result<()> {
+    if autoscaler == Autoscaler::Kubectl {
+        return std::future::pending().await;
+    }
     let user = in_its_pod(autoscaler, cluster).await;
     let mut command = cluster.command(path_in(autoscaler.variable())?);
     command.args(autoscaler.flags()).env("KUBECONFIG", &user.kubeconfig);

@@ -2,6 +2,7 @@
 
 mod case;
 mod drains;
+mod floors;
 mod intrusions;
 mod objects;
 #[cfg(test)]
@@ -12,8 +13,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use case::{Case, Resident, Scene};
 use drains::Drains;
 pub use drains::Fates;
+use floors::Floors;
 pub use intrusions::{Excuse, Intrusion};
-pub use objects::{Asker, COMPANION_LABEL, Change, Clearance, Event, Object, ROLE_LABEL, Verdict};
+pub use objects::{Asker, BEING_REPLACED_LABEL, FLOOR_LABEL, COMPANION_LABEL, Change, Clearance, Event, Object, ROLE_LABEL, Verdict};
 
 /// A hook told its caller to go ahead.
 #[derive(Clone, Debug)]
@@ -37,6 +39,8 @@ pub enum Kind {
     PodAtTermination,
     /// A job was evicted while it ran, long before its limit.
     JobEvictedEarly,
+    /// A drain took a Deployment below its floor, long before the limit.
+    BelowFloor,
     /// Nothing in the history gives the verdict a reason.
     GroundlessVerdict,
     EndedEarly,
@@ -71,6 +75,8 @@ pub struct Findings {
     /// Workload that got its node while a clearance for it was pending.
     pub close_calls: usize,
     pub fates: Fates,
+    /// Pods that were evicted after a hand-over.
+    pub replaced: usize,
     /// The revisions at which the deletion gate let Karpenter go on.
     pub terminations: Vec<u64>,
 }
@@ -82,7 +88,7 @@ pub fn check(history: &[Event]) -> Findings {
         replay.apply(event);
     }
     let Drains { fates, terminations, .. } = replay.drains;
-    Findings { fates, terminations, ..replay.findings }
+    Findings { fates, terminations, replaced: replay.floors.replaced, ..replay.findings }
 }
 
 impl Findings {
@@ -133,6 +139,7 @@ impl Findings {
 struct Replay {
     findings: Findings,
     drains: Drains,
+    floors: Floors,
     revision: u64,
     /// The UIDs of everything that exists.
     stored: HashSet<String>,
@@ -220,6 +227,7 @@ impl Replay {
         };
         let Findings { violations, decisions, .. } = &mut self.findings;
         self.drains.review(event, &scene, violations);
+        self.floors.review(event, &scene, violations);
         let mut report = |kind, detail, intrusion| {
             violations.push(Violation { kind, revision, detail, intrusion });
         };

@@ -11,6 +11,9 @@ pub const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
 pub const COMPANION_LABEL: &str = "companion";
 /// Gives a pod its [`Role`].
 pub const ROLE_LABEL: &str = "role";
+/// Makes a pod part of a [`Service`].
+pub const FLOOR_LABEL: &str = "floor";
+pub const BEING_REPLACED_LABEL: &str = "lastcall.internal/being-replaced";
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -63,10 +66,20 @@ pub struct Pod {
     pub has_controller: bool,
     pub tolerates_cordon: bool,
     pub role: Option<Role>,
+    pub service: Option<Service>,
     pub succeeded: bool,
     pub deleting: bool,
     dispensable: bool,
     stuck_after: Option<i64>,
+}
+
+/// What a pod is to its Deployment.
+#[derive(Clone, Debug, Serialize)]
+pub struct Service {
+    pub deployment: String,
+    pub floor: usize,
+    pub is_ready: bool,
+    pub is_handed_over: bool,
 }
 
 /// Of a pod that runs before its node is drained, and that only an eviction deletes unfinished.
@@ -195,6 +208,14 @@ impl Pod {
                 Some("job") => Some(Role::Job),
                 role => role.map(|_| Role::Service),
             },
+            service: metadata["labels"][FLOOR_LABEL].as_str().and_then(|floor| {
+                Some(Service {
+                    deployment: metadata["labels"]["app"].as_str()?.to_owned(),
+                    floor: floor.parse().ok()?,
+                    is_ready: items(&status["conditions"]).any(|c| c["type"] == "Ready" && c["status"] == "True"),
+                    is_handed_over: metadata["labels"][BEING_REPLACED_LABEL].is_string(),
+                })
+            }),
             succeeded: status["phase"] == "Succeeded",
             deleting: metadata["deletionTimestamp"].is_string(),
             dispensable: is_over_or_static

@@ -12,14 +12,12 @@ use super::ControlPlane;
 use crate::machine::process::Process;
 use crate::{RELEASE, Tool, from_json, until};
 
-const CONTROLLERS: &str =
-    "deployment,replicaset,statefulset,job,daemonset,disruption,garbagecollector,podgc";
 const FENCE: &str = "replicas-are-processes.tests.lastcall.internal";
 
-pub async fn start(plane: &ControlPlane) -> Result<()> {
+pub async fn start(plane: &ControlPlane, controllers: &str) -> Result<()> {
     let mut command = plane.sandbox.command(Tool::KubeControllerManager.find()?);
     command.arg("--kubeconfig").arg(&plane.admin_kubeconfig);
-    command.arg(format!("--controllers={CONTROLLERS}"));
+    command.arg(format!("--controllers={controllers}"));
     command.args(["--secure-port=0", "--leader-elect=false"]);
     command.args(["--kube-api-qps=1000", "--kube-api-burst=1000"]);
     Process::spawn(command, &plane.sandbox.logs.join("kube-controller-manager.log"))?;

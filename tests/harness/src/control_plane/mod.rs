@@ -28,7 +28,8 @@ pub struct Options {
     pub api_servers: usize,
     pub flags: Vec<String>,
     pub audit_log: bool,
-    pub controller_manager: bool,
+    /// Those that the controller manager runs, if there is one.
+    pub controllers: Option<&'static str>,
     pub etcd_link: bool,
 }
 
@@ -79,8 +80,8 @@ impl ControlPlane {
             plane.start_api_server(index).await?;
         }
         plane.start_scheduler()?;
-        if options.controller_manager {
-            controller_manager::start(&plane).await?;
+        if let Some(controllers) = options.controllers {
+            controller_manager::start(&plane, controllers).await?;
         }
         Ok(plane)
     }
@@ -245,6 +246,6 @@ fn api_server_flags(sandbox: &Sandbox, pki: &Pki, admin_token: &str) -> Result<V
             file("admission.json", &admission.to_string())
         ),
         // These wait for work that only a controller manager does.
-        "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition,ResourceQuota".into(),
+        "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition".into(),
     ])
 }

@@ -202,7 +202,7 @@ impl Karpenter {
             .partition(|pod| is_daemon(pod));
         let group = if others.is_empty() { daemons } else { others };
         for pod in group.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
-            if pod.annotations().get("karpenter.sh/do-not-disrupt").is_none_or(|it| it != "true") {
+            if !is_protected(pod) {
                 let namespace = pod.namespace().unwrap_or_default();
                 let pods = Api::<Pod>::namespaced(self.client.clone(), &namespace);
                 drop(pods.evict(pod.name(), &EvictParams::default()).await);
@@ -266,6 +266,16 @@ async fn patch_node(nodes: &Api<Node>, node: &Node, with_label: bool) -> Result<
 
 fn conditions(claim: &DynamicObject) -> Vec<Value> {
     claim.data["status"]["conditions"].as_array().cloned().unwrap_or_default()
+}
+
+/// It reads only `true` and a number of seconds.
+fn is_protected(pod: &Pod) -> bool {
+    let Some(value) = pod.annotations().get("karpenter.sh/do-not-disrupt") else { return false };
+    let until = || {
+        let seconds = value.strip_suffix('s')?.parse().ok()?;
+        Some(pod.status.as_ref()?.start_time.as_ref()?.0 + Duration::from_secs(seconds))
+    };
+    value == "true" || until().is_some_and(|until| jiff::Timestamp::now() < until)
 }
 
 fn is_daemon(pod: &Pod) -> bool {

@@ -9,7 +9,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{TENANT_LABEL, merge};
-use crate::{Cluster, Named, RUN_SECONDS, User, eventually, from_json, unique, until};
+use crate::{Cluster, Named, RUN_SECONDS, START_SECONDS, User, eventually, from_json, unique, until};
 
 /// A way onto a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +93,11 @@ impl PodBuilder {
         self.annotated(RUN_SECONDS, &seconds.to_string())
     }
 
+    /// With [`crate::ClusterBuilder::kubelets`], it is Ready this long after it has started.
+    pub fn starting_for(self, seconds: u64) -> Self {
+        self.annotated(START_SECONDS, &seconds.to_string())
+    }
+
     /// Takes a class from [`Cluster::priority_class`].
     pub fn priority_class(self, class: &str) -> Self {
         self.with(json!({"spec": {"priorityClassName": class}}))
@@ -151,8 +156,14 @@ impl PodBuilder {
 
     /// Stores a Deployment of such pods, under the pod's name. Does not wait.
     pub async fn deployment(self, replicas: u32) -> Deployment {
+        self.deployment_with(json!({"replicas": replicas})).await
+    }
+
+    /// The same with these fields in its spec.
+    pub async fn deployment_with(self, fields: Value) -> Deployment {
         let selector = json!({"matchLabels": {"app": self.build().name()}});
-        let spec = json!({"replicas": replicas, "selector": selector, "template": self.template()});
+        let mut spec = json!({"selector": selector, "template": self.template()});
+        merge(&mut spec, fields);
         self.create_controller(spec).await
     }
 

@@ -1,7 +1,8 @@
 //! Takes bound pods through their life as kubelets would, though no container runs.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use jiff::Timestamp;
@@ -15,14 +16,20 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
+use crate::machine::lock;
+
 /// A pod with this annotation succeeds that many seconds after its `startTime`.
 pub const RUN_SECONDS: &str = "tests.lastcall.internal/run-seconds";
+/// One with this annotation is Ready only that many seconds after it was first seen on its node.
+pub const START_SECONDS: &str = "tests.lastcall.internal/start-seconds";
 
 const RETRY: Duration = Duration::from_millis(250);
 
 struct Kubelets {
     client: Client,
     nodes: Store<PartialObjectMeta<Node>>,
+    /// By UID, as `startTime` has only whole seconds.
+    starting: Mutex<HashMap<String, Instant>>,
 }
 
 pub async fn run(client: Client) {
@@ -33,7 +40,7 @@ pub async fn run(client: Client) {
     let syncs = Controller::new(Api::<Pod>::all(client.clone()), bound).run(
         sync,
         |_, _, _| Action::requeue(RETRY),
-        Arc::new(Kubelets { client, nodes }),
+        Arc::new(Kubelets { client, nodes, starting: Mutex::default() }),
     );
     tokio::join!(node_events.for_each(|_| async {}), syncs.for_each(|_| async {}));
 }
@@ -57,16 +64,36 @@ async fn sync(pod: Arc<Pod>, kubelets: Arc<Kubelets>) -> kube::Result<Action> {
         let now = DeleteParams::default().grace_period(0).preconditions(this_one);
         pods.delete(&pod.name_any(), &now).await?;
     } else if pod.metadata.deletion_timestamp.is_some() {
-        report(&pods, &pod, "Failed").await?;
-    } else if status.start_time.is_none() {
-        report(&pods, &pod, "Running").await?;
+        report(&pods, &pod, "Failed", false).await?;
+    } else if let Some(remaining) = kubelets.time_to_ready(&pod) {
+        let is_ready = remaining.is_zero();
+        if is_ready || status.start_time.is_none() {
+            report(&pods, &pod, "Running", is_ready).await?;
+        }
+        return Ok(if is_ready { Action::await_change() } else { Action::requeue(remaining) });
     } else if let Some(end) = end_of(&pod) {
         match Duration::try_from(end.duration_since(Timestamp::now())) {
             Ok(remaining) => return Ok(Action::requeue(remaining)),
-            Err(_) => report(&pods, &pod, "Succeeded").await?,
+            Err(_) => report(&pods, &pod, "Succeeded", false).await?,
         }
     }
     Ok(Action::await_change())
+}
+
+impl Kubelets {
+    /// `None` once it has been Ready. A test may say otherwise after that.
+    fn time_to_ready(&self, pod: &Pod) -> Option<Duration> {
+        let (status, uid) = (pod.status.as_ref()?, pod.uid()?);
+        let holds = |kind: &str| status.conditions.iter().flatten().any(|it| it.type_ == kind && it.status == "True");
+        let mut starting = lock(&self.starting);
+        if status.start_time.is_some() && (holds("Ready") || !starting.contains_key(&uid)) {
+            return starting.remove(&uid).and(None);
+        }
+        let seconds = pod.annotations().get(START_SECONDS).and_then(|it| it.parse().ok());
+        let remaining = Duration::from_secs(seconds.unwrap_or(0)).saturating_sub(starting.entry(uid).or_insert_with(Instant::now).elapsed());
+        let mut gates = pod.spec.iter().flat_map(|spec| spec.readiness_gates.iter().flatten());
+        Some(if gates.all(|gate| holds(&gate.condition_type)) { remaining } else { remaining.max(RETRY) })
+    }
 }
 
 fn end_of(pod: &Pod) -> Option<Timestamp> {
@@ -74,13 +101,13 @@ fn end_of(pod: &Pod) -> Option<Timestamp> {
     Some(pod.status.as_ref()?.start_time.as_ref()?.0 + Duration::from_secs(seconds))
 }
 
-async fn report(pods: &Api<Pod>, pod: &Pod, phase: &str) -> kube::Result<()> {
+async fn report(pods: &Api<Pod>, pod: &Pod, phase: &str, is_ready: bool) -> kube::Result<()> {
     let (old, now) = (pod.status.clone().unwrap_or_default(), Time(Timestamp::now()));
     let condition = |kind: &str, holds: bool| -> Value {
         let status = if holds { "True" } else { "False" };
         json!({"type": kind, "status": status, "lastTransitionTime": now})
     };
-    let mut conditions = vec![condition("Ready", phase == "Running")];
+    let mut conditions = vec![condition("Ready", is_ready)];
     // A pod that was created with its node's name gets this from the kubelet.
     if !old.conditions.iter().flatten().any(|condition| condition.type_ == "PodScheduled") {
         conditions.push(condition("PodScheduled", true));

@@ -18,7 +18,7 @@ use k8s_openapi::NamespaceResourceScope;
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
-pub use kubelets::RUN_SECONDS;
+pub use kubelets::{RUN_SECONDS, START_SECONDS};
 pub use replica::Replica;
 use serde::de::DeserializeOwned;
 pub use service::Routing;

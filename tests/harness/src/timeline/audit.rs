@@ -20,6 +20,7 @@ pub struct Counts {
     pub lost: RangeInclusive<u32>,
     pub evicted: RangeInclusive<u32>,
     pub finished: RangeInclusive<u32>,
+    pub replaced: RangeInclusive<u32>,
 }
 
 /// One of `audit`'s totals, beside the test's count.
@@ -42,19 +43,23 @@ impl Total {
         self.audited > *self.counted.end() || (self.complete && !self.is_right())
     }
 
-    fn all(audit: &Value, Counts { lost, evicted, finished }: Counts) -> Vec<Self> {
+    fn all(audit: &Value, Counts { lost, evicted, finished, replaced }: Counts) -> Vec<Self> {
         let total = |(name, field, coverage, counted): (&str, &str, &str, _)| {
-            let audited = audit["summary"].get(field).expect("audit has this total");
+            // An earlier release lacks the later totals.
+            let audited = audit["summary"].get(field)?;
             let audited: Option<u32> = serde_json::from_value(audited.clone()).expect("a count");
             let complete = audited.is_some() && audit["coverage"][coverage] == true;
-            Self { name: name.into(), counted, audited: audited.unwrap_or(0), complete }
+            Some(Self { name: name.into(), counted, audited: audited.unwrap_or(0), complete })
         };
         let totals = [
             ("lost", "podsLost", "complete", lost),
             ("evicted", "podsEvicted", "evictionsComplete", evicted),
             ("finished", "jobsFinished", "evictionsComplete", finished),
+            ("replaced", "podsReplacedFirst", "evictionsComplete", replaced),
         ];
-        totals.map(total).into()
+        let totals: Vec<_> = totals.into_iter().filter_map(total).collect();
+        assert!(totals.len() >= 3, "audit lacks a total: {audit}");
+        totals
     }
 }
 

@@ -4,6 +4,7 @@
 mod audit;
 mod observer;
 mod replay;
+mod services;
 
 use std::ops::RangeInclusive;
 
@@ -43,6 +44,19 @@ pub struct Figures {
     pub finished_after: Vec<f64>,
     /// The most pods of one service that were missing at once.
     pub most_down: u32,
+    /// The times that a service had no ready pod, and for how long in all.
+    pub outages: u32,
+    pub outage_seconds: f64,
+    /// Pods that were handed over, and evicted once their service had all its pods without them.
+    pub pods_replaced: u32,
+    /// The same, evicted or not.
+    pub pods_handed_over: u32,
+    /// From then until such an eviction.
+    pub longest_overlap: f64,
+    /// At the end, the pods of services beyond those that they began with.
+    pub pods_left_over: u32,
+    pub nodes_started: u32,
+    pub drains_hung: u32,
     /// A pod that has no node at the end has waited until then.
     pub longest_wait: f64,
     /// Counts only the time in which an open node had room for the pod, less what was excused.
@@ -65,6 +79,7 @@ impl Figures {
             // A helper insisted on its node, so its end there need not be called a loss.
             lost: at_least(self.pods_lost(), self.helpers_lost),
             evicted: at_least(self.pods_evicted, 0),
+            replaced: self.pods_replaced..=self.pods_handed_over,
             finished: count(waited_for)..=count(&self.finished_after),
         }
     }

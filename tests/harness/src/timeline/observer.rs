@@ -125,13 +125,16 @@ fn node_change(node: &Node, deleted: bool) -> Change {
 
 fn pod_change(pod: &Pod, deleted: bool) -> Change {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+    let is_ready = conditions.any(|it| it.type_ == "Ready" && it.status == "True");
+    let is_handed_over = pod.labels().contains_key("lastcall.internal/being-replaced");
     let stage = match (phase, pod.metadata.deletion_grace_period_seconds) {
         (Some("Succeeded"), _) => Stage::Succeeded,
         // The loads delete their pods with no grace, so only an eviction gives any.
         (_, Some(1..)) => Stage::Evicted,
         (Some("Failed"), _) | (_, Some(_)) => Stage::Stopped,
         _ if deleted => Stage::Stopped,
-        (Some("Running"), _) => Stage::Running,
+        (Some("Running"), _) if is_ready => Stage::Running,
         _ => Stage::Pending,
     };
     let kind = match pod.owner_references().first().map(|owner| owner.kind.as_str()) {
@@ -143,5 +146,5 @@ fn pod_change(pod: &Pod, deleted: bool) -> Change {
     };
     let app = pod.labels().get("app").cloned().unwrap_or_default();
     let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
-    Change::Pod { name: pod.name_any(), state: PodState { kind, app, node, stage } }
+    Change::Pod { name: pod.name_any(), state: PodState { kind, app, node, stage, is_handed_over } }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::services::{Member, Services};
 use super::{CPUS_PER_NODE, Figures, count};
 
 const STRANDED_AFTER: f64 = 30.0;
@@ -31,6 +32,7 @@ pub struct PodState {
     pub app: String,
     pub node: Option<String>,
     pub stage: Stage,
+    pub is_handed_over: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +80,7 @@ impl Log {
                 Change::Terminated { node, announced } => replay.terminate(node, *announced),
                 Change::Pod { name, state } => replay.change_pod(name, state),
             }
-            replay.take_stock();
+            replay.take_stock(*revision == 0);
         }
         replay.advance_to(end);
         replay.finish()
@@ -116,8 +118,7 @@ struct Replay {
     evictions: HashSet<(Option<String>, String)>,
     /// The pods that landed on a draining node, and whether that followed such an eviction.
     latecomers: HashMap<String, bool>,
-    /// The most pods that each service has had running.
-    full_strength: HashMap<String, u32>,
+    services: Services,
     excused: HashMap<String, f64>,
     figures: Figures,
 }
@@ -150,6 +151,7 @@ impl Replay {
             self.stranded.extend((machine.idle > STRANDED_AFTER).then(|| name.clone()));
         }
         self.figures.node_minutes += f64::from(count(&self.machines)) * passed / 60.0;
+        self.figures.outage_seconds += f64::from(self.services.down()) * passed;
         self.clock.all += passed;
         self.clock.with_room += if has_room { passed } else { 0.0 };
     }
@@ -158,6 +160,7 @@ impl Replay {
         if self.terminated.contains(name) {
             return;
         }
+        self.figures.nodes_started += u32::from(!is_old && !self.machines.contains_key(name));
         let new = Machine { state, is_old, draining_since: None, last_end: None, idle: 0.0 };
         let machine = self.machines.entry(name.into()).or_insert(new);
         let drains = matches!(state, NodeState::Cordoned | NodeState::Draining);
@@ -203,6 +206,9 @@ impl Replay {
         if pod.stage == Stage::Evicted && pod.kind != Kind::Daemon {
             figures.pods_evicted += u32::from(pod.kind != Kind::Exempt);
             figures.evicted_again += u32::from(self.latecomers.get(name) == Some(&true));
+            if pod.is_handed_over {
+                self.services.evicted(&pod.app, now, figures);
+            }
             self.evictions.insert((pod.node.clone(), pod.app.clone()));
         }
         figures.jobs_evicted += u32::from(pod.stage != Stage::Succeeded && pod.kind == Kind::Job);
@@ -225,7 +231,7 @@ impl Replay {
     }
 
     /// After each change.
-    fn take_stock(&mut self) {
+    fn take_stock(&mut self, is_start: bool) {
         let has_died = |pod: &PodState| pod.node.iter().any(|on| self.terminated.contains(on));
         for (name, (_, pod)) in self.pods.extract_if(|_, (_, pod)| has_died(pod)) {
             self.figures.jobs_lost += u32::from(pod.kind == Kind::Job);
@@ -238,18 +244,9 @@ impl Replay {
             self.ended.insert(name);
         }
 
-        let serving = || {
-            let pods = self.pods.values().map(|(_, pod)| pod);
-            pods.filter(|pod| pod.kind == Kind::Service && pod.stage == Stage::Running)
-        };
-        for pod in serving() {
-            self.full_strength.entry(pod.app.clone()).or_default();
-        }
-        for (app, full) in &mut self.full_strength {
-            let running = count(serving().filter(|pod| pod.app == *app));
-            *full = running.max(*full);
-            self.figures.most_down = self.figures.most_down.max(*full - running);
-        }
+        let services = self.pods.iter().filter(|(_, (_, pod))| pod.kind == Kind::Service);
+        let services = services.map(|(name, (_, pod))| Member { name, app: &pod.app, serves: pod.stage == Stage::Running, is_handed_over: pod.is_handed_over });
+        self.services.take_stock(services, is_start, self.clock.all, &mut self.figures);
 
         let (now, nodes) = (self.clock.all, count(&self.machines));
         if self.figures.nodes.last().is_none_or(|(_, last)| *last != nodes) {
@@ -291,7 +288,7 @@ mod tests {
     /// `on` is empty for a pod that has no node.
     fn pod(name: &str, kind: Kind, on: &str, stage: Stage) -> Change {
         let node = (!on.is_empty()).then(|| on.into());
-        Change::Pod { name: name.into(), state: PodState { kind, app: "app".into(), node, stage } }
+        Change::Pod { name: name.into(), state: PodState { kind, app: "app".into(), node, stage, is_handed_over: false } }
     }
 
     fn log(changes: impl IntoIterator<Item = (f64, u64, Change)>) -> Log {
@@ -376,6 +373,29 @@ mod tests {
             let lingered = termination - 100.0;
             assert_eq!((figures.nodes_stranded, figures.longest_linger), (stranded, lingered));
         }
+    }
+
+    #[test]
+    fn an_outage_lasts_until_a_pod_is_ready_and_a_hand_over_has_none() {
+        let handed_over = |name, stage| match pod(name, Service, "b", stage) {
+            Change::Pod { name, state } => Change::Pod { name, state: PodState { is_handed_over: true, ..state } },
+            other => other,
+        };
+        let mut log = log([
+            (0.0, 0, pod("1", Service, "a", Running)),
+            (1.0, 1, pod("1", Service, "a", Evicted)),
+            (1.0, 2, pod("2", Service, "b", Pending)),
+            (9.0, 3, pod("2", Service, "b", Running)),
+            (10.0, 4, handed_over("2", Running)),
+            (18.0, 5, pod("3", Service, "c", Running)),
+        ]);
+        assert_eq!(log.replay(19.0).pods_left_over, 1);
+        log.add(19.5, 6, handed_over("2", Evicted));
+
+        let figures = log.replay(30.0);
+
+        assert_eq!((figures.outages, figures.outage_seconds, figures.longest_overlap), (1, 8.0, 1.5));
+        assert_eq!((figures.counts(0.0).replaced, figures.pods_left_over), (1..=1, 0));
     }
 
     #[test]

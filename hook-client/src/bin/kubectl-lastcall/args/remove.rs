@@ -85,11 +85,10 @@ pub struct Drain {
     /// Give each evicted pod this long to end; a negative number means the pod's own time
     #[arg(long, value_name = "SECONDS", requires = "drain", allow_negative_numbers = true)]
     pub grace_period: Option<i32>,
-    /// Skip a node whose pods are not evicted and gone by then [default: 10m, but 1m for a
-    /// disruption budget that allows no eviction at all]
-    #[arg(long, value_name = "DURATION", requires = "drain")]
+    /// Skip a node whose pods are not evicted and gone by then
+    #[arg(long, value_name = "DURATION", requires = "drain", default_value = "10m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 7 * 86_400).map(lastcall_api::seconds))]
-    pub drain_timeout: Option<Duration>,
+    pub drain_timeout: Duration,
 }
 
 #[derive(Clone, Copy)]

@@ -1,7 +1,6 @@
 //! Reading and changing the cluster, for every command.
 
 mod api;
-pub mod budgets;
 pub mod caveats;
 pub mod claim;
 pub mod clearances;
@@ -12,6 +11,7 @@ pub mod nodes;
 mod outage;
 pub mod pods;
 pub mod removers;
+pub mod services;
 pub mod watched;
 pub mod workload;
 

@@ -107,6 +107,7 @@ impl Entry {
             _ if !advisory => None,
             Kind::BindingRejected => Some(Prediction::KeptOff),
             Kind::EvictionHeld | Kind::DeletionHeld => Some(Prediction::WaitedFor),
+            Kind::ReplacementStarted => Some(Prediction::ReplacedFirst),
             Kind::ScaleDownAborted => Some(Prediction::Stays),
             _ => None,
         }
@@ -114,7 +115,7 @@ impl Entry {
 
     pub fn of_event(event: &Event) -> Option<Self> {
         let annotation = |key| event.annotations().get(key).cloned();
-        let about = &event.involved_object;
+        let about = Some(&event.involved_object).filter(|it| it.kind.as_deref() != Some("Deployment"))?;
         let name = about.name.clone().unwrap_or_default();
         let pod = (about.kind.as_deref() == Some("Pod")).then(|| RecordedPod {
             namespace: about.namespace.clone().unwrap_or_default(),
@@ -167,8 +168,8 @@ impl Entry {
 
     /// Whether entries of this kind tell what became of their pods, and so are told pod by pod.
     pub(super) fn concerns_single_pods(kind: Kind) -> bool {
-        use Kind::{BindingRejected, DeletionHeld, EvictionHeld, WaitEnded};
-        matches!(kind, BindingRejected | DeletionHeld | EvictionHeld | WaitEnded)
+        use Kind::{BindingRejected, DeletionHeld, EvictionHeld, ReplacementStarted, WaitEnded};
+        matches!(kind, BindingRejected | DeletionHeld | EvictionHeld | ReplacementStarted | WaitEnded)
             || Self::outcome_of(kind, false).is_some()
     }
 
@@ -203,6 +204,7 @@ impl Entry {
 
     pub fn what(&self) -> &'static str {
         match (self.kind, self.advisory) {
+            _ if self.ended_by == Some(EndedBy::Replacement) => "pod replaced",
             _ if self.outcome == Some(PodOutcome::Evicted) => "pod evicted",
             _ if self.outcome == Some(PodOutcome::Deleted) => "pod deleted",
             (Kind::BindingRejected, false) => "pod rejected",
@@ -218,6 +220,8 @@ impl Entry {
             (Kind::DeletionHeld, true) => "would have held deletion",
             (Kind::EvictionHeld, false) => "eviction held",
             (Kind::EvictionHeld, true) => "would have held eviction",
+            (Kind::ReplacementStarted, false) => "replacement started",
+            (Kind::ReplacementStarted, true) => "would have replaced pod",
             (Kind::JobFinished, _) => "job finished",
             (Kind::PodEvicted, _) => "pod evicted",
             (Kind::WaitEnded, _) => "wait ended",
@@ -236,6 +240,8 @@ impl Entry {
             (Evicted | Deleted, Some(EndedBy::Deadline)) => {
                 "It was stopped in time for the remover's deadline"
             }
+            (Evicted, Some(EndedBy::Replacement)) => "It served until its replacement was available",
+            (Evicted, Some(EndedBy::NoReplacement)) => "Its replacement was started first, but was not available in time",
             (Evicted, Some(EndedBy::Limit)) => "It was evicted at its limit",
             (Evicted, Some(EndedBy::Annotation)) => {
                 "It was evicted after it was annotated let-finish=false"
@@ -250,6 +256,8 @@ impl Entry {
                 "lastcall evicted it, since the drain would have left it behind"
             }
             (Evicted, _) => "It was evicted",
+            (Deleted, _) if self.kind == Kind::ReplacementStarted => "It was deleted while it was being replaced",
+            (Stayed, _) if self.kind == Kind::ReplacementStarted => "It was handed back to its ReplicaSet",
             (Deleted, _) => "It was deleted before it had finished",
             (Finished, _) => "It finished",
             (Stayed, _) => "The scale-down was called off, and it ran on",
@@ -275,6 +283,7 @@ impl Entry {
         let would = match self.prediction.filter(|_| self.is_about_one_pod()) {
             Some(Prediction::KeptOff) => ". Enforcement would have kept it off",
             Some(Prediction::WaitedFor) => ". Enforcement would have waited for it",
+            Some(Prediction::ReplacedFirst) => ". Enforcement would have started its replacement first",
             Some(Prediction::Evicted) if self.cause.is_some() => {
                 ". Enforcement would have evicted it"
             }

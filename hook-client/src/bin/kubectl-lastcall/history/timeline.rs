@@ -189,7 +189,7 @@ fn merge(entry: &mut Entry, later: &mut Entry) -> bool {
         (rank(later), later.cause, !later.saved) < (rank(entry), entry.cause, !entry.saved);
     // What enforcement would have done first decides, unless it would have died while it waited.
     let keeps_prediction = entry.prediction == Some(Prediction::KeptOff)
-        || (entry.prediction == Some(Prediction::WaitedFor)
+        || (matches!(entry.prediction, Some(Prediction::WaitedFor | Prediction::ReplacedFirst))
             && later.cause.is_none_or(|cause| cause == Cause::CutShort));
     let (prediction, saved) = (entry.prediction, entry.saved);
     if is_better {
@@ -212,7 +212,9 @@ fn merge(entry: &mut Entry, later: &mut Entry) -> bool {
         pod.uid = pod.uid.take().or(other.uid.take());
     }
     entry.ended_by = entry.ended_by.into_iter().chain(later.ended_by).min();
-    entry.until = later.until.or(entry.until);
+    if later.kind != Kind::ReplacementStarted || entry.kind == later.kind {
+        entry.until = later.until.or(entry.until);
+    }
     entry.requester = entry.requester.take().or(later.requester.take());
     entry.taint = entry.taint.take().or(later.taint.take());
     entry.is_followed |= later.is_followed;

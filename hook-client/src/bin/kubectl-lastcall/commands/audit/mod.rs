@@ -19,9 +19,11 @@ use crate::history::{Entry, Filter, History, Kind};
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, note};
 
-const FIELDS: [(&str, Count); 12] = [
+const FIELDS: [(&str, Count); 14] = [
     ("podsSaved", Count::Saved),
     ("podsWouldBeSaved", Count::WouldBeSaved),
+    ("podsReplacedFirst", Count::ReplacedFirst),
+    ("podsWouldBeReplacedFirst", Count::WouldBeReplacedFirst),
     ("podsSteered", Count::Steered),
     ("jobsHeld", Count::JobHeld),
     ("jobsWouldBeHeld", Count::JobWouldBeHeld),

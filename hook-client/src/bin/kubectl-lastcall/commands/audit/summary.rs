@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use lastcall_api::RecordedPod;
-use lastcall_rules::departures::fate::{PodOutcome, Prediction};
+use lastcall_rules::departures::fate::{EndedBy, PodOutcome, Prediction};
 use serde::Serialize;
 
 use crate::history::coverage::Coverage;
@@ -20,6 +20,8 @@ pub enum Count {
     LostPreventably,
     Saved,
     WouldBeSaved,
+    ReplacedFirst,
+    WouldBeReplacedFirst,
     Steered,
     JobHeld,
     JobWouldBeHeld,
@@ -69,7 +71,7 @@ impl Count {
     /// Whether the record has every pod that belongs here.
     pub fn is_exact(self, coverage: &Coverage) -> bool {
         match self {
-            Self::JobFinished | Self::Evicted | Self::JobEvictedAtLimit | Self::Deleted => {
+            Self::JobFinished | Self::Evicted | Self::JobEvictedAtLimit | Self::Deleted | Self::ReplacedFirst | Self::WouldBeReplacedFirst => {
                 coverage.evictions_complete
             }
             _ => coverage.complete,
@@ -79,7 +81,7 @@ impl Count {
     /// Other than being saved, which a verdict's pods can be too.
     fn of(entry: &Entry) -> impl Iterator<Item = Self> {
         let ended = |outcome| entry.outcome == Some(outcome);
-        let is_held = entry.until.is_some() && entry.prediction.is_none();
+        let is_held = entry.until.is_some() && entry.prediction.is_none() && entry.kind != Kind::ReplacementStarted;
         let counts = [
             (Self::Lost, ended(PodOutcome::Lost)),
             (
@@ -87,6 +89,8 @@ impl Count {
                 entry.cause.is_some_and(lastcall_rules::departures::loss::Cause::is_preventable),
             ),
             (Self::Steered, entry.kind == Kind::PodSteered && !entry.advisory),
+            (Self::ReplacedFirst, entry.ended_by == Some(EndedBy::Replacement)),
+            (Self::WouldBeReplacedFirst, entry.prediction == Some(Prediction::ReplacedFirst)),
             (Self::JobHeld, is_held),
             (Self::JobWouldBeHeld, entry.prediction == Some(Prediction::WaitedFor)),
             (Self::JobFinished, entry.kind == Kind::JobFinished),

@@ -72,6 +72,7 @@ fn print_totals(summary: &Summary, coverage: &Coverage) {
     let would = "would have been, but for audit mode";
     for (name, value) in [
         ("pods saved", pods(Count::Saved) + &also(Count::WouldBeSaved, would)),
+        ("pods replaced first", pods(Count::ReplacedFirst) + &also(Count::WouldBeReplacedFirst, would)),
         ("pods steered", pods(Count::Steered)),
         ("jobs waited for", pods(Count::JobHeld) + &also(Count::JobWouldBeHeld, would)),
         (

@@ -65,6 +65,12 @@ pub async fn check(
         gate(Check("cordon-gate"), gates.cordon, &cordon, "on"),
         gate(DELETION, gates.deletion, &deletion, &format!("on, and {while_down}")),
         gate(LET_FINISH, gates.let_finish, &evictions, &waits),
+        gate(
+            Check("replace-first"),
+            gates.replace_first,
+            &evictions,
+            &format!("waits for a pod's replacement, for up to {}", format_duration(gates.replace_first_limit)),
+        ),
         steering(
             cluster,
             installation,

@@ -41,8 +41,8 @@ fn rights(config: &Config) -> Vec<Right> {
     const ALL_BUT_PATCH: [&str; 6] = ["create", "get", "list", "watch", "delete", "update"];
     let (gates, enforces) = (&config.gates, !config.audit);
     let (ours, karpenter) = ("lastcall.internal", node_claim::GROUP);
-    let reads_volumes = gates.steering || gates.cordon;
-    let rights: [(bool, Right); 16] = [
+    let (reads_volumes, replaces) = (gates.steering || gates.cordon, gates.replace_first);
+    let rights: [(bool, Right); 18] = [
         (true, ("", "nodes", "", &["get", "list", "watch"], Cluster)),
         (enforces, ("", "nodes", "", &["patch"], Cluster)),
         (true, ("", "pods", "", &["get", "list", "watch"], Cluster)),
@@ -57,11 +57,13 @@ fn rights(config: &Config) -> Vec<Right> {
         (gates.deletion, (karpenter, node_pool::PLURAL, "", &["get"], Cluster)),
         (gates.deletion, ("", "events", "", &["list", "watch"], DefaultNamespace)),
         (gates.deletion && enforces, (karpenter, node_claim::PLURAL, "", &["patch"], Cluster)),
-        (gates.deletion && enforces, ("", "pods", "eviction", &["create"], Cluster)),
-        (gates.let_finish && enforces, ("", "pods", "", &["patch"], Cluster)),
-        (reads_volumes, ("", "persistentvolumeclaims", "", &["get"], Cluster)),
+        ((gates.deletion || replaces) && enforces, ("", "pods", "eviction", &["create"], Cluster)),
+        (gates.holds_evictions() && enforces, ("", "pods", "", &["patch"], Cluster)),
+        (replaces, ("apps", "deployments", "", &["get", "list", "watch"], Cluster)),
+        (replaces, ("policy", "poddisruptionbudgets", "", &["list"], Cluster)),
+        (reads_volumes || replaces, ("", "persistentvolumeclaims", "", &["get"], Cluster)),
         (reads_volumes, ("", "persistentvolumes", "", &["get"], Cluster)),
-        (gates.let_finish || gates.deletion, ("", "namespaces", "", &["list", "watch"], Cluster)),
+        (gates.holds_evictions() || gates.deletion, ("", "namespaces", "", &["list", "watch"], Cluster)),
     ];
     let read = |(group, plural)| (gates.let_finish, (group, plural, "", &["get"][..], Cluster));
     let rights = rights.into_iter().chain(lastcall_rules::pods::kinds::supervisors().map(read));

@@ -4,6 +4,7 @@ mod activity;
 mod confinement;
 mod finding;
 mod gates;
+mod hand_overs;
 mod installation;
 mod members;
 mod outage;
@@ -47,6 +48,10 @@ pub async fn run(cluster: &Cluster, args: Doctor, format: Format) -> Result<Exit
     if !installation.is_absent() {
         findings.extend(Box::pin(survey(cluster, &installation)).await);
     }
+
+    // Such a pod outlasts an uninstall.
+    let in_force = installation.leases.as_ref().map_or_else(|_| installation.config(), Replicas::config);
+    findings.push(hand_overs::check(cluster, &in_force, installation.now).await);
 
     let (healthy, summary) = conclude(&findings);
     match format {

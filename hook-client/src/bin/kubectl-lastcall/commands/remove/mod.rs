@@ -85,6 +85,7 @@ pub async fn run(connection: &Connection, args: &args::Remove, format: Format) -
         grace: args.drain.grace_period.and_then(|seconds| seconds.try_into().ok()),
         timeout: args.drain.drain_timeout,
         hopeless: RefCell::default(),
+        deployments: tokio::sync::OnceCell::new(),
     };
     let holder =
         Holder { cluster, claimant, began: now, skew: now.duration_since(Timestamp::now()) };

@@ -40,7 +40,7 @@ pub async fn rehearse(
         parts.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     };
     let obstacle = obstacles.first().map(|obstacle| {
-        format!("{}. A run evicts the other pods first, in case that lifts it", obstacle.message)
+        format!("{obstacle}. A run evicts the other pods, and waits up to --drain-timeout for that to change")
     });
     if let Some(why) = joined([refusal, obstacle]) {
         (report.result, report.message) = (NodeResult::Busy, why);

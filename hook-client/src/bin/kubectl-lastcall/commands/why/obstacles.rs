@@ -1,13 +1,12 @@
 //! What each pod does to the removal of its node, in words. No I/O.
 
-use kube::ResourceExt;
+use jiff::Timestamp;
 use lastcall_rules::departures::outlook::{Death, Eviction, Wait, WaitRule};
-use lastcall_rules::pods::annotations::LET_FINISH_ANNOTATION;
+use lastcall_rules::pods::annotations::{LET_FINISH_ANNOTATION, REPLACE_FIRST_ANNOTATION};
 use lastcall_rules::{Departure, Outlook};
 
 use super::explanation::PodOutlook;
 use super::situation::Situation;
-use crate::cluster::budgets;
 use crate::cluster::pods::NodePod;
 
 pub struct Obstacle {
@@ -49,11 +48,12 @@ impl Obstacle {
             Outlook::Dies(death) => ("Dies", None, dying(death, who, oddity)),
         };
         let is_to_be_evicted = matches!(outlook, Outlook::Evicted(_));
-        let refusing =
-            budgets::refusing(&situation.budgets, pod).into_iter().filter(|_| is_to_be_evicted);
-        let budgets: Vec<_> = refusing
-            .map(|it| format!("{}/{}", pod.pod.metadata.namespace, it.name_any()))
-            .collect();
+        let replacing = situation.replaced_first.get(&pod.pod.metadata.uid).filter(|_| is_to_be_evicted);
+        // An autoscaler does not even choose a node under a budget that allows nothing.
+        let is_replaced = replacing == Some(&Ok(())) && departure.is_enforced();
+        let is_helped = is_replaced && situation.budgets.obstacle(&pod.pod, &pod.labels, true).is_none();
+        let refusing = situation.budgets.refusing(&pod.pod, &pod.labels).into_iter();
+        let budgets: Vec<_> = refusing.filter(|_| is_to_be_evicted && !is_helped).map(ToString::to_string).collect();
         match &budgets[..] {
             [] => {}
             [budget] => {
@@ -67,6 +67,11 @@ impl Obstacle {
                     several.join(", ")
                 );
             }
+        }
+        match replacing {
+            Some(Ok(())) if is_helped => words += " If its Deployment would be short of pods, lastcall starts its replacement first.",
+            Some(Err(why)) => words = format!("{words} It is not replaced first, because {}.", why.why()),
+            _ => {}
         }
         let eviction_held = outlook.holds_eviction().is_some();
         Some(Self {
@@ -94,11 +99,18 @@ fn waiting(Wait { until, rule }: Wait, has_begun: bool, who: &str, oddity: &str)
         WaitRule::LeftBehind => {
             format!("it {oddity}, so {who} would neither evict it nor wait for it")
         }
-        WaitRule::Dependency => "a job on its node may need it".into(),
+        WaitRule::Dependency => "another pod that its node waits for may need it".into(),
+        WaitRule::Replacement => return being_replaced(until),
     };
     let when = if has_begun { "" } else { " if the drain begins now" };
     format!(
         "lastcall waits for it until {until:.0} at the latest{when}, because {why}. To stop that, annotate it {LET_FINISH_ANNOTATION}=false."
+    )
+}
+
+pub fn being_replaced(until: Timestamp) -> String {
+    format!(
+        "It keeps serving until its replacement is available, or until {until:.0}. To stop that, annotate it {REPLACE_FIRST_ANNOTATION}=false."
     )
 }
 

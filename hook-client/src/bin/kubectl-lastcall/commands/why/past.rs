@@ -5,7 +5,7 @@ use std::time::Duration;
 use humantime::format_duration;
 use jiff::Timestamp;
 use lastcall_rules::Config;
-use lastcall_rules::departures::fate::{EndedBy, PodOutcome};
+use lastcall_rules::departures::fate::{EndedBy, PodOutcome, Prediction};
 use lastcall_rules::pods::annotations::LET_FINISH_ANNOTATION;
 
 use crate::history::{Entry, History};
@@ -51,6 +51,7 @@ pub fn fate(pod: &str, entry: &Entry, config: &Config) -> String {
         Some(EndedBy::Deadline) => Some("The wait ended in time for the remover's deadline. Raise its drain timeout, or the NodePool's terminationGracePeriod, to give jobs longer.".into()),
         Some(_) => entry.ending().map(|ending| format!("{ending}.")),
         None if entry.outcome != Some(PodOutcome::Evicted) => None,
+        None if entry.prediction == Some(Prediction::ReplacedFirst) => Some("lastcall would have started its replacement first, but was in audit mode.".into()),
         None if entry.until.is_some() => entry.advisory.then(|| "lastcall would have waited for it, but was in audit mode.".into()),
         None => (!config.gates.let_finish).then(|| "lastcall holds the eviction of a job only with letFinish.enabled.".into()),
     });

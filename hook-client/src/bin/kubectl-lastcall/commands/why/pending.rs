@@ -88,6 +88,7 @@ async fn tying_claim(context: &Context<'_>, pod: &Pod, denied: &str) -> Result<O
         let affinity = Affinity {
             node_affinity: Some(NodeAffinity { required, preferred: None }),
             pod_affinity: None,
+            pod_anti_affinity: None,
         };
         let can_use = |node: &Node| {
             node.facts(&context.config).is_in_service()

@@ -8,11 +8,12 @@ use k8s_openapi::api::core::v1 as core;
 use kube::Resource;
 use kube::api::ListParams;
 use lastcall_api::list::OddMeta;
+use lastcall_rules::departures::replacement::hold_ends;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::explanation::{Context, Explanation, hint};
-use super::obstacles::Obstacle;
+use super::obstacles::{Obstacle, being_replaced};
 use super::situation::Situation;
 use super::{closure, past, pending};
 use crate::cluster::pods::NodePod;
@@ -188,10 +189,13 @@ async fn present(context: &Context<'_>, object: Value, history: &History, into: 
     } else {
         into.add(format!("Pod {id} is {} on node {node_name}.", pod.status.phase));
         let is_going = on_its_node(context, &id, node_name, into).await;
-        if !is_going && !own.is_empty() {
+        let replaced_by = hold_ends(&context.config, None, &pod, context.now).filter(|_| !is_going);
+        if let Some(until) = replaced_by {
+            into.add(if context.now < until { being_replaced(until) } else { "It was left being replaced: run `kubectl lastcall doctor`.".into() });
+        } else if !is_going && !own.is_empty() {
             into.add("lastcall is not holding it, or its node for it.");
         }
-        is_going || !own.is_empty()
+        is_going || replaced_by.is_some() || !own.is_empty()
     };
     if !is_involved {
         into.add(past::not_involved(history));

@@ -1,6 +1,8 @@
 //! A node with everything that the gates would go by.
 
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use std::collections::HashMap;
+
+use lastcall_rules::departures::replacement::{LeftAlone, by_departure};
 use kube::api::ListParams;
 use lastcall_api::ClearanceKind;
 use lastcall_client::NodeClearance;
@@ -12,6 +14,7 @@ use lastcall_rules::{Config, Departure, Outlook, Sources, Way};
 use super::explanation::{Context, Explanation};
 use crate::cluster::nodes::{self, Node};
 use crate::cluster::pods::{self, NodePod};
+use crate::cluster::services::{Budgets, Deployments};
 use crate::history;
 
 pub struct Situation {
@@ -22,7 +25,9 @@ pub struct Situation {
     pub clearances: Vec<NodeClearance>,
     /// `None` if they could not be read.
     pub pods: Option<Vec<NodePod>>,
-    pub budgets: Vec<PodDisruptionBudget>,
+    pub budgets: Budgets,
+    /// For each pod of a Deployment, by UID. Empty unless `replaceFirst` is on.
+    pub replaced_first: HashMap<String, Result<(), LeftAlone>>,
 }
 
 impl Situation {
@@ -31,7 +36,7 @@ impl Situation {
         let name = &node.metadata.name;
         let (pods, budgets, clearances) = tokio::join!(
             pods::on_node(cluster, name),
-            cluster.list::<PodDisruptionBudget, _>(None, ListParams::default()),
+            Budgets::read(cluster, None),
             async {
                 if replicas.live.is_empty() {
                     Ok(Vec::new())
@@ -46,7 +51,20 @@ impl Situation {
 
         let departure = departure(context, &node, !clearances.is_empty(), into).await;
         let (pods, budgets) = (into.noting(pods), into.noting(budgets).unwrap_or_default());
-        Self { node, config: config.clone(), departure, clearances, pods, budgets }
+        let mut replaced_first = HashMap::new();
+        let of_deployments = || pods.iter().flatten().filter(|it| it.pod.deployment().is_some());
+        if config.gates.replace_first
+            && of_deployments().next().is_some()
+            && let Some(deployments) = into.noting(Deployments::read(cluster, None).await)
+        {
+            for NodePod { pod, labels, .. } in of_deployments() {
+                let (namespace, now) = (context.namespaces.of(config, pod), context.now);
+                let by_node = departure.as_ref().map_or(Ok(now), |it| by_departure(config, it, pod, namespace, now));
+                let verdict = by_node.and_then(|_| deployments.replace_first(&budgets, (pod, labels), namespace, now));
+                replaced_first.insert(pod.metadata.uid.clone(), verdict);
+            }
+        }
+        Self { node, config: config.clone(), departure, clearances, pods, budgets, replaced_first }
     }
 
     pub fn is_closed(&self) -> bool {

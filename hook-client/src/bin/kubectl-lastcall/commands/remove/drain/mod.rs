@@ -1,22 +1,19 @@
 //! Emptying a closed node: its jobs finish, and then the rest is evicted.
 
-mod budgets;
 mod evict;
 mod survey;
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube::api::ListParams;
 use lastcall_rules::Config;
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout_at};
 
-use self::budgets::Obstacle;
 use self::evict::{Eviction, evict};
 use self::survey::Surveyor;
 pub use self::survey::{Allowed, Survey};
@@ -25,14 +22,11 @@ use crate::cluster::Cluster;
 use crate::cluster::namespaces::Namespaces;
 use crate::cluster::nodes::Node;
 use crate::cluster::pods::{self, NodePod, Watch};
+use crate::cluster::services::{Budgets, Deployments, Obstacle};
 use crate::cluster::workload::LOOK_AGAIN;
 use crate::terminal::output::{counted, some_of};
 use crate::terminal::waiting::Waiting;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_mins(10);
-/// For budgets that allow no eviction at all. A storage system lifts its own once the pods that use
-/// the node's volumes have gone.
-const DEFAULT_BUDGET_GRACE: Duration = Duration::from_mins(1);
 const EVICTIONS_AT_ONCE: usize = 8;
 /// Between two tries of a refused eviction.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -46,10 +40,11 @@ pub struct Drainer<'a> {
     pub config: &'a Config,
     pub allowed: Allowed,
     pub grace: Option<u32>,
-    /// `--drain-timeout`, if it was given.
-    pub timeout: Option<Duration>,
-    /// Budgets that have had their grace.
+    pub timeout: Duration,
+    /// Budgets that have allowed nothing for a whole timeout.
     pub hopeless: RefCell<HashSet<String>>,
+    /// Read once, and only with `replaceFirst`.
+    pub deployments: OnceCell<Deployments>,
 }
 
 /// Why a node stays.
@@ -58,7 +53,7 @@ pub type Busy = String;
 impl<'a> Drainer<'a> {
     async fn surveyor(&self, node: &Node) -> Surveyor {
         let mut namespaces = Namespaces::default();
-        if self.config.gates.let_finish_jobs {
+        if self.config.gates.let_finish_jobs || self.config.gates.replace_first {
             namespaces = Namespaces::read(self.cluster).await;
         }
         Surveyor::new(self.config.clone(), node, namespaces, self.allowed, Timestamp::now())
@@ -67,9 +62,9 @@ impl<'a> Drainer<'a> {
     /// What a drain would find now.
     pub async fn look(&self, node: &Node) -> Result<(Survey, Vec<Obstacle>)> {
         let list = || pods::on_node(self.cluster, &node.metadata.name);
-        let pods = self.cluster.through_outage(list).await?;
-        let survey = self.surveyor(node).await.survey(&pods, Timestamp::now());
-        let obstacles = self.obstacles(&survey.to_evict).await?;
+        let (pods, surveyor) = (self.cluster.through_outage(list).await?, self.surveyor(node).await);
+        let survey = surveyor.survey(&pods, Timestamp::now());
+        let obstacles = self.obstacles(&surveyor, &survey.to_evict).await?;
         Ok((survey, obstacles))
     }
 
@@ -78,19 +73,27 @@ impl<'a> Drainer<'a> {
         let (Survey { refusal, .. }, obstacles) = self.look(node).await?;
         let hopeless = self.hopeless.borrow();
         let known = obstacles.into_iter().find(|obstacle| hopeless.contains(&obstacle.budgets));
-        Ok(refusal.or(known.map(|obstacle| obstacle.message)))
+        Ok(refusal.or(known.map(|it| format!("{it}, and has outlasted --drain-timeout on another node"))))
     }
 
-    /// One for each of these pods that its budgets, as they are now, never let go.
-    async fn obstacles(&self, pods: &[NodePod]) -> Result<Vec<Obstacle>> {
+    /// One for each of these pods that its budgets, as they are now, do not let go.
+    async fn obstacles(&self, surveyor: &Surveyor, pods: &[NodePod]) -> Result<Vec<Obstacle>> {
         if pods.is_empty() {
             return Ok(Vec::new());
         }
-        let list = || self.cluster.list::<PodDisruptionBudget, _>(None, ListParams::default());
-        let budgets = self.cluster.through_outage(list).await.context(
-            "could not list disruption budgets; --drain needs the role lastcall-drainer",
-        )?;
-        Ok(pods.iter().filter_map(|pod| budgets::obstacle(&budgets, pod)).collect())
+        let (cluster, role) = (self.cluster, "--drain needs the role lastcall-drainer");
+        let budgets = cluster.through_outage(|| Budgets::read(cluster, None)).await.context(role)?;
+        let mut obstacles = Vec::new();
+        for NodePod { pod, labels, .. } in pods {
+            let mut is_replaced = pod.is_being_replaced();
+            if let Some(namespace) = surveyor.may_replace(pod).filter(|_| budgets.obstacle(pod, labels, false).is_some()) {
+                let read = || cluster.through_outage(|| Deployments::read(cluster, None));
+                let deployments = self.deployments.get_or_try_init(read).await.context(role)?;
+                is_replaced = deployments.replace_first(&budgets, (pod, labels), namespace, Timestamp::now()).is_ok();
+            }
+            obstacles.extend(budgets.obstacle(pod, labels, is_replaced));
+        }
+        Ok(obstacles)
     }
 
     /// `wait` is how long the node's jobs get.
@@ -107,6 +110,7 @@ impl<'a> Drainer<'a> {
             deadline: None,
             asked: HashSet::new(),
             evicted: Vec::new(),
+            replaced: HashMap::new(),
             most_evictions: None,
         }
     }
@@ -125,6 +129,8 @@ pub struct Drain<'a> {
     /// The UIDs of pods that need no further eviction.
     asked: HashSet<String>,
     evicted: Vec<String>,
+    /// Those that lastcall was replacing, and so evicts for this drain, by UID.
+    replaced: HashMap<String, String>,
     most_evictions: Option<usize>,
 }
 
@@ -158,10 +164,6 @@ impl Drain<'_> {
     pub async fn empty(&mut self) -> Result<Option<Busy>> {
         let mut waiting = Waiting::new(self.node, self.began);
         let (mut pause, mut retry_at, mut refused) = (FIRST_PAUSE, Instant::now(), None);
-        let timeout = self.drainer.timeout;
-        // While nothing is left but pods that their budgets never let go: one of those, and how
-        // long it has to change.
-        let mut blocked: Option<(Obstacle, Instant)> = None;
         loop {
             let Survey { jobs, to_evict, to_evict_last, mut terminating, refusal } =
                 self.survey().await?;
@@ -172,11 +174,12 @@ impl Drain<'_> {
                     busy => return Ok(busy),
                 }
             }
+            self.note_replacements(&to_evict);
             let (asked, to_evict): (Vec<_>, Vec<_>) =
                 to_evict.into_iter().partition(|pod| self.asked.contains(&pod.pod.metadata.uid));
             terminating.extend(asked.iter().map(ToString::to_string));
             let deadline =
-                *self.deadline.get_or_insert(Instant::now() + timeout.unwrap_or(DEFAULT_TIMEOUT));
+                *self.deadline.get_or_insert(Instant::now() + self.drainer.timeout);
             let most = *self
                 .most_evictions
                 .get_or_insert(to_evict.len() + to_evict_last.len() + MAX_LATE_EVICTIONS);
@@ -195,34 +198,24 @@ impl Drain<'_> {
                 return Ok(Some(format!("{why}: {}", some_of(&to_evict, to_evict.len()))));
             }
 
-            let is_leaving = to_evict.is_empty() || !terminating.is_empty();
-            blocked = blocked.filter(|_| !is_leaving);
             let state = state(&to_evict, &terminating, refused.as_deref());
-            let until = blocked.as_ref().map_or(deadline, |(_, until)| deadline.min(*until));
-            if Instant::now() >= until {
-                let Some((Obstacle { budgets, message }, _)) = blocked else {
-                    return Ok(Some(format!("--drain-timeout ran out with {state}")));
-                };
-                self.drainer.hopeless.borrow_mut().insert(budgets);
-                return Ok(Some(message));
+            if Instant::now() >= deadline {
+                let obstacles = self.drainer.obstacles(&self.surveyor, &to_evict).await?;
+                let why = obstacles.first().map_or(format!(" with {state}"), |it| format!(": {it}"));
+                self.drainer.hopeless.borrow_mut().extend(obstacles.into_iter().map(|it| it.budgets));
+                return Ok(Some(format!("--drain-timeout ran out{why}")));
             }
-            waiting.show(format!("waiting for {state}"), Some(until));
+            waiting.show(format!("waiting for {state}"), Some(deadline));
             if to_evict.is_empty() {
                 self.changed(deadline).await?;
             } else if Instant::now() < retry_at {
-                self.changed(retry_at.min(until)).await?;
+                self.changed(retry_at.min(deadline)).await?;
             } else {
                 let before = self.evicted.len();
                 refused = self.evict(&to_evict).await?;
                 let moved = self.evicted.len() > before;
                 pause = if moved { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
                 retry_at = Instant::now() + pause;
-                let stuck = if moved || is_leaving { &[] } else { &to_evict[..] };
-                let mut obstacles = self.drainer.obstacles(stuck).await?;
-                let grace = Instant::now() + timeout.unwrap_or(DEFAULT_BUDGET_GRACE);
-                let until = blocked.map_or(grace, |(_, until)| until);
-                obstacles.truncate(usize::from(obstacles.len() == to_evict.len()));
-                blocked = obstacles.pop().map(|obstacle| (obstacle, until));
             }
         }
     }
@@ -233,6 +226,14 @@ impl Drain<'_> {
 
     pub fn is_overdue(&self) -> bool {
         self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    fn note_replacements(&mut self, left: &[NodePod]) {
+        let has_gone = |uid: &String, _: &mut String| left.iter().all(|it| it.pod.metadata.uid != *uid);
+        let gone = self.replaced.extract_if(has_gone).filter(|(uid, _)| !self.asked.contains(uid));
+        self.evicted.extend(gone.map(|(_, pod)| pod));
+        let new = left.iter().filter(|it| it.pod.is_being_replaced());
+        self.replaced.extend(new.map(|it| (it.pod.metadata.uid.clone(), it.to_string())));
     }
 
     /// Asks once for each pod, and returns one of the refusals.
@@ -248,6 +249,7 @@ impl Drain<'_> {
                     continue;
                 }
                 Eviction::Accepted => self.evicted.push(pod.to_string()),
+                Eviction::AlreadyGone if self.replaced.contains_key(&pod.pod.metadata.uid) => self.evicted.push(pod.to_string()),
                 Eviction::AlreadyGone => {}
             }
             self.asked.insert(pod.pod.metadata.uid.clone());

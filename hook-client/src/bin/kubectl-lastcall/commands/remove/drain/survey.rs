@@ -1,10 +1,12 @@
 //! What a drain does with each pod on a node, as the node's plan has it. No I/O.
 
 use jiff::Timestamp;
+use lastcall_rules::config::Namespace;
+use lastcall_rules::departures::replacement::by_departure;
 use lastcall_rules::departures::plan::{Resident, plan};
 use lastcall_rules::pods::annotations::LONGEST_RUN;
 use lastcall_rules::removers::REMOVE;
-use lastcall_rules::{Config, Departure, Outlook, Sources, Way};
+use lastcall_rules::{Config, Departure, Outlook, Pod, Sources, Way};
 
 use crate::cluster::namespaces::Namespaces;
 use crate::cluster::nodes::Node;
@@ -55,6 +57,13 @@ impl Surveyor {
         Self { departure: Departure::new(&config, sources, now), config, namespaces, allowed }
     }
 
+    /// The pod's namespace, unless the pod or its node rules a hand-over out.
+    pub fn may_replace(&self, pod: &Pod) -> Option<Namespace> {
+        let namespace = self.namespaces.of(&self.config, pod);
+        let until = by_departure(&self.config, &self.departure, pod, namespace, Timestamp::now());
+        (until.is_ok() && self.departure.is_enforced()).then_some(namespace)
+    }
+
     pub fn survey<'a>(
         &self,
         pods: impl IntoIterator<Item = &'a NodePod>,
@@ -81,7 +90,8 @@ impl Surveyor {
                     let loses_data = !self.allowed.empty_dirs && found.has_empty_dir;
                     unmanaged.extend(needs_force.then_some(found));
                     local.extend(loses_data.then_some(found));
-                    let pods = match planned.has_turn {
+                    // lastcall evicts it in the end, but only for a drain that keeps asking.
+                    let pods = match planned.has_turn || found.pod.is_being_replaced() {
                         _ if needs_force || loses_data => continue,
                         true => &mut survey.to_evict,
                         false => &mut survey.to_evict_last,

@@ -1,5 +1,8 @@
-//! The eviction gate: holds the eviction of a job, and of what it depends on, from a node that is
-//! going, until the job has finished.
+//! The eviction gate. On a node that is going, it holds the eviction of a job until that has
+//! finished, of a service's pod until its replacement is available, and of what those depend on.
+
+mod subject;
+mod words;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,105 +10,34 @@ use std::time::Duration;
 use jiff::Timestamp;
 use lastcall_rules::departures::Newer;
 use lastcall_rules::departures::outlook::{Wait, WaitRule};
+use lastcall_rules::departures::replacement::hold_ends;
 use lastcall_rules::departures::tracker::{Asked, Context, Tracker};
-use lastcall_rules::pods::annotations::{LET_FINISH_ANNOTATION, LetFinish};
 use lastcall_rules::removers::Drainer;
 use lastcall_rules::text::plain;
-use lastcall_rules::{CORDON_TAINT, Config, Departure, Node, Pod, PodId, Way};
-use serde::Deserialize;
-use strum::{EnumIter, IntoStaticStr};
+use lastcall_rules::{CORDON_TAINT, Departure, Node, Pod, Way};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::answer::{self, Effect};
-use super::review::Request;
-use super::{Answer, Gate, Review, Subject};
+use self::subject::Eviction;
+use self::words::Reason;
+use super::{Answer, Gate, Review};
 use crate::cluster::SharedMember;
 use crate::cluster::api::ApiError;
 use crate::cluster::nodes::NodeReader;
 use crate::cluster::pods::{self, PodLister};
 use crate::cluster::programs::Programs;
 use crate::departures::{Departures, Task};
-use crate::http::Refusal;
 use crate::recorder::{About, Event, EventReason, Recorder};
+use crate::replacements::{Ruling, UNCHECKED_FOR};
 
 /// For all of an eviction's reads together. The webhook's timeout is 3 s.
 const READ_DEADLINE: Duration = Duration::from_secs(2);
 /// Time enough for a replica that only stands in to write a stamp.
 const STAMPED_WITHIN: Duration = Duration::from_secs(1);
+/// Time enough for the evictions that were sent together with a daemon's to hand their pods over.
+const HANDED_OVER_WITHIN: Duration = Duration::from_secs(1);
 /// Evictions that wait for a read. More are answered as if it had failed.
 static WAITING: Semaphore = Semaphore::const_new(512);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter, IntoStaticStr)]
-pub enum Reason {
-    NotWaitedFor,
-    NodeNotDraining,
-    /// The eviction passes unchecked.
-    Unknown,
-    #[strum(serialize = "Unknown")]
-    UnknownAndHeld,
-    JobRunning,
-    NeededByJob,
-}
-
-impl answer::Reason for Reason {
-    fn effect(self) -> Effect {
-        match self {
-            Self::NotWaitedFor | Self::NodeNotDraining | Self::Unknown => Effect::Allow,
-            Self::UnknownAndHeld | Self::JobRunning | Self::NeededByJob => Effect::Hold,
-        }
-    }
-}
-
-pub struct Eviction {
-    pod: PodId,
-    /// `kubectl drain --dry-run=server` says so here, and not in its request.
-    dry_run: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Object {
-    metadata: Metadata,
-    delete_options: Option<DeleteOptions>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Metadata {
-    name: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct DeleteOptions {
-    dry_run: Vec<String>,
-}
-
-impl Subject for Eviction {
-    type Object = Object;
-
-    fn of(request: &mut Request<'_, Object>, _: &Config) -> Result<Option<Self>, Refusal> {
-        if !request.is("CREATE", ["", "pods", "eviction"]) {
-            return Ok(None);
-        }
-        let Object { metadata, delete_options } = request.object()?;
-        let dry_run = delete_options.is_some_and(|options| !options.dry_run.is_empty());
-        Ok(Some(Self { pod: request.pod_id(metadata.name, None), dry_run }))
-    }
-
-    fn node(&self) -> &'static str {
-        ""
-    }
-
-    fn pod(&self) -> Option<&PodId> {
-        Some(&self.pod)
-    }
-
-    fn is_dry_run(&self) -> bool {
-        self.dry_run
-    }
-}
 
 pub struct EvictionGate {
     pub member: SharedMember,
@@ -127,6 +59,7 @@ struct Judged {
     /// Where lastcall enforces.
     hold: Option<Wait>,
     at: Timestamp,
+    warning: Option<String>,
 }
 
 impl Gate for EvictionGate {
@@ -142,7 +75,8 @@ impl Gate for EvictionGate {
         let (id, deadline) = (&review.subject.pod, Instant::now() + READ_DEADLINE);
         let program = self.programs.of(review.sender.as_ref()).await;
         let drainer = Drainer::of(&review.user, program.as_deref());
-        let remembered = match self.departures.find(id) {
+        let replacements = &self.departures.replacements;
+        let remembered = match replacements.find(id).or_else(|| self.departures.find(id)) {
             Some(pod) => timeout_at(deadline, self.judge(review, pod, None, drainer)).await.ok(),
             None => None,
         };
@@ -151,37 +85,49 @@ impl Gate for EvictionGate {
             return self.answer(review, judged);
         }
         // An eviction cannot be taken back, so it needs a live read.
-        let why = match WAITING.try_acquire() {
+        let read = match WAITING.try_acquire() {
             Ok(_place) => match timeout_at(deadline, Box::pin(self.read(review, drainer))).await {
-                Ok(Ok(Some(judged))) => return self.answer(review, &judged),
-                Ok(Ok(None)) => return Reason::NotWaitedFor.into(),
-                Ok(Err(error)) => error.to_string(),
-                Err(_) => "it could not be read in time".to_owned(),
+                Ok(read) => read.map_err(|error| error.to_string()),
+                Err(_) => Err("it could not be read in time".to_owned()),
             },
-            Err(_) => "too many evictions are being checked at once".to_owned(),
+            Err(_) => Err("too many evictions are being checked at once".to_owned()),
         };
-        let why = format!("lastcall could not check pod {id}: {why}");
-        let config = &self.member.config;
-        let holds = drainer.can_wait() && config.holds_unchecked_evictions(&id.namespace);
-        // Memory may lack the taint or the annotation that would hold this pod.
-        let is_beyond_holding =
-            |it: &Judged| it.departure.as_ref().is_some_and(|it| !it.may_wait_for_jobs(config));
-        match remembered.filter(|judged| !holds || is_beyond_holding(judged)) {
-            Some(judged) => self.answer(review, &judged),
-            None if holds => {
-                Answer::new(Reason::UnknownAndHeld, &format!("eviction held: {why}. Try again"))
+        // That also leaves the pod time for its grace period.
+        let is_patient = drainer.can_wait(3 * UNCHECKED_FOR / 2);
+        let why = match read {
+            Ok(None) => return Reason::NotWaitedFor.into(),
+            Ok(Some((judged, pod))) => {
+                return match Box::pin(self.replace_first(review, judged, pod, deadline)).await {
+                    Ok(judged) => self.answer(review, &judged),
+                    Err(why) => words::unchecked(id, &why, is_patient),
+                };
             }
-            None => Answer::new(Reason::Unknown, &format!("eviction allowed, but {why}")),
+            Err(why) => why,
+        };
+        // Memory may lack the taint or the annotation that would hold this pod.
+        let (config, known) = (&self.member.config, remembered.as_ref());
+        let departure = known.and_then(|it| it.departure.as_ref());
+        let may_be_a_job = drainer.can_wait(Duration::ZERO)
+            && config.holds_unchecked_evictions(&id.namespace)
+            && departure.is_none_or(|it| it.may_wait_for_jobs(config));
+        let is_left_alone = departure.zip(known).is_some_and(|(departure, it)| {
+            !departure.is_enforced() || replacements.leaves_alone(departure, &it.pod)
+        });
+        let is_held = may_be_a_job || (is_patient && !is_left_alone && replacements.holds_unchecked(id));
+        match known.filter(|_| !is_held) {
+            Some(judged) => self.answer(review, judged),
+            None => words::unchecked(id, &why, is_held),
         }
     }
 }
 
 impl EvictionGate {
+    /// Also gives the whole pod.
     async fn read(
         &self,
         review: &Review<Eviction>,
         drainer: Drainer,
-    ) -> Result<Option<Judged>, ApiError> {
+    ) -> Result<Option<(Judged, Pod)>, ApiError> {
         let Some(mut pod) = pods::read(&self.nodes.lane, &review.subject.pod).await? else {
             return Ok(None);
         };
@@ -195,11 +141,32 @@ impl EvictionGate {
         }
         let could_come_back =
             pod.may_be_tied() && pod.tolerates(CORDON_TAINT, Some(""), "NoSchedule");
-        let judged = self.judge(review, Arc::new(pod.slimmed()), node, drainer).await?;
+        let judged = self.judge(review, Arc::new(pod.clone().slimmed()), node, drainer).await?;
         if could_come_back {
             let _ = timeout(STAMPED_WITHIN, self.until_stamped(&judged)).await;
         }
-        Ok(Some(judged))
+        Ok(Some((judged, pod)))
+    }
+
+    /// Hands over a pod whose eviction nothing holds yet. An error says why that is not decided.
+    async fn replace_first(&self, review: &Review<Eviction>, mut judged: Judged, pod: Pod, deadline: Instant) -> Result<Judged, String> {
+        let is_open = judged.hold.is_none() && self.member.config.gates.replace_first;
+        let Some(departure) = judged.departure.as_ref().filter(|_| is_open) else { return Ok(judged) };
+        if let Some(task) = judged.task.as_ref().filter(|_| pod.serves_its_neighbours() && departure.is_enforced()) {
+            let hold = || task.with(departure, |tracker, context| tracker.outlook(context, &pod).holds_eviction());
+            let is_decided = || hold().is_some() || !task.with(departure, |tracker, context| tracker.may_hand_over(context));
+            let _ = timeout_at(deadline.min(Instant::now() + HANDED_OVER_WITHIN), task.until(is_decided)).await;
+            judged.hold = hold();
+            return Ok(judged);
+        }
+        let wait = |until| Some(Wait { until, rule: WaitRule::Replacement });
+        match self.departures.replacements.begin(pod, departure, review.dry_run, deadline).await {
+            Ruling::Passes(warning) => judged.warning = warning,
+            Ruling::HandedOver(pod, until) => (judged.pod, judged.hold) = (pod, wait(until)),
+            Ruling::WouldHandOver(until) => judged.hold = wait(until),
+            Ruling::Unchecked(why) => return Err(why),
+        }
+        Ok(judged)
     }
 
     /// Any replica may be asked about the pod's replacement, and has to know of the drain by then.
@@ -241,17 +208,15 @@ impl EvictionGate {
             Some(departure)
         });
         let Some(departure) = departure else {
-            return Ok(Judged {
-                pod,
-                departure: None,
-                task: None,
-                hold: None,
-                at: Timestamp::now(),
-            });
+            // A hand-over goes on when its node reopens, and so may its drain.
+            let at = Timestamp::now();
+            let until = hold_ends(config, None, &pod, at).filter(|it| at < *it && drainer.can_wait(Duration::ZERO));
+            let hold = until.map(|until| Wait { until, rule: WaitRule::Replacement });
+            return Ok(Judged { pod, departure: None, task: None, hold, at, warning: None });
         };
         let task = (!review.dry_run).then(|| self.departures.follow(name));
         let needs_neighbours = pod.serves_its_neighbours()
-            && departure.with_enforcement(true).may_wait_for_jobs(config);
+            && departure.with_enforcement(true).may_wait_for_pods(config);
         let (outlook, at) = if let Some(task) = &task {
             if needs_neighbours {
                 task.until(|| true).await;
@@ -265,18 +230,28 @@ impl EvictionGate {
                 (Tracker::outlook_among(context, &pod, &listed), context.now)
             })
         };
-        Ok(Judged { pod, departure: Some(departure), task, hold: outlook.holds_eviction(), at })
+        Ok(Judged { pod, departure: Some(departure), task, hold: outlook.holds_eviction(), at, warning: None })
     }
 
     fn answer(&self, review: &Review<Eviction>, judged: &Judged) -> Answer<Reason> {
-        let Judged { pod, departure, task, hold, at } = judged;
-        let Some(departure) = departure else {
-            return Answer { warning: warning(pod), ..Reason::NodeNotDraining.into() };
+        let Judged { pod, departure, task, hold, at, warning } = judged;
+        let (user, not_understood) = (plain(&review.user, 256), words::not_understood(pod));
+        let is_replacing = hold.is_some_and(|wait| wait.rule == WaitRule::Replacement);
+        let unless = match departure {
+            Some(departure) if !departure.is_enforced() => Some("is in audit mode"),
+            // Otherwise `kubectl drain --dry-run=server` would wait for what never begins.
+            _ => (is_replacing && !pod.is_being_replaced()).then_some("it is a dry run"),
         };
-        let answer = hold.map_or(Reason::NotWaitedFor.into(), |wait| held(pod, wait, departure));
-        let answer = Answer { warning: warning(pod), ..answer };
-        let Some(task) = task else { return answer };
-        let user = plain(&review.user, 256);
+        let answer = match (hold, departure) {
+            (Some(wait), _) => words::held(pod, *wait, unless),
+            (None, Some(_)) => Reason::NotWaitedFor.into(),
+            (None, None) => Reason::NodeNotDraining.into(),
+        };
+        let answer = Answer { warning: not_understood.clone().or(warning.clone()), ..answer };
+        if is_replacing && unless.is_none() && !review.dry_run {
+            self.departures.replacements.asked(pod, &user);
+        }
+        let Some((departure, task)) = departure.as_ref().zip(task.as_ref()) else { return answer };
         let Asked { is_first, is_news } = task.with(departure, |tracker, context| {
             tracker.asked(Context { now: *at, ..context }, pod, *hold, &user)
         });
@@ -291,40 +266,9 @@ impl EvictionGate {
             let event = Event { advisory: !answer.enforced, until: Some(wait.until), ..event };
             self.recorder.events.push(event, None);
         }
-        if let Some(warning) = answer.warning.as_ref().filter(|_| is_first) {
+        if let Some(warning) = not_understood.as_ref().filter(|_| is_first) {
             self.recorder.events.push(event(EventReason::AnnotationNotUnderstood, warning), None);
         }
         answer
     }
-}
-
-fn held(pod: &Pod, wait: Wait, departure: &Departure) -> Answer<Reason> {
-    let (id, node, Wait { until, rule }) = (pod.id(), &pod.spec.node_name, wait);
-    let owner =
-        pod.controller().map(|owner| plain(&format!(" of {} {}", owner.kind, owner.name), 320));
-    let who = format!("pod {id}{}", owner.unwrap_or_default());
-    let (reason, why) = if rule == WaitRule::Dependency {
-        (Reason::NeededByJob, format!("node {node} waits for a job that may need {who}"))
-    } else {
-        (Reason::JobRunning, format!("node {node} waits for {who} to finish"))
-    };
-    let why = format!("{why}, until {until:.0} at the latest");
-    if departure.is_enforced() {
-        let advice = format!("To evict it now, annotate it {LET_FINISH_ANNOTATION}=false");
-        Answer::new(reason, &format!("eviction held: {why}. {advice}"))
-    } else {
-        let message =
-            format!("lastcall would have held this eviction, but is in audit mode: {why}");
-        Answer::audited(reason, &message)
-    }
-}
-
-fn warning(pod: &Pod) -> Option<String> {
-    (pod.metadata.annotations.let_finish == Some(LetFinish::NotUnderstood)).then(|| {
-        format!(
-            "pod {}: {LET_FINISH_ANNOTATION} is not understood, so the default limit applies. Write \
-             true, false, or a duration such as 2h",
-            pod.id()
-        )
-    })
 }
