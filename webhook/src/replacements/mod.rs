@@ -26,6 +26,7 @@ pub use self::watch::follow;
 use crate::cluster::SharedMember;
 use crate::cluster::api::{ApiError, Lane, resource};
 use crate::cluster::namespaces::Namespaces;
+use crate::cluster::nodes::NodeReader;
 use crate::cluster::peers::Roster;
 use crate::cluster::watch::PAGE_SIZE;
 use crate::recorder::Recorder;
@@ -34,6 +35,8 @@ use crate::sync::lock;
 
 /// No replica begins a hand-over while it follows half as many.
 const MOST_FOLLOWED: usize = 10_000;
+/// For one list. Any further pod that has just become Ready counts a few seconds later.
+const MOST_NODE_READS: usize = 16;
 
 /// A Deployment's namespace and name.
 type Key = (String, String);
@@ -170,15 +173,24 @@ impl Replacements {
     async fn census(&self, lane: &Lane, deployment: &Deployment, mut each: impl FnMut(Pod)) -> Result<Census, ApiError> {
         let pods = resource::<v1::Pod>(Some(&deployment.metadata.namespace));
         let params = ListParams::default().labels(&deployment.selector()).limit(PAGE_SIZE);
-        let mut census = Census::default();
+        let (mut census, mut new) = (Census::default(), Vec::new());
         let count = |pod: Pod| {
-            self.member.with(|member, now| {
-                let is_staying = member.nodes.get(&pod.spec.node_name).is_some_and(Node::is_in_service);
-                census.add(deployment, &pod, is_staying, now.wall);
-            });
+            let (node, now) = (&pod.spec.node_name, Timestamp::now());
+            let is_staying = self.member.with(|member, _| member.nodes.get(node).is_some_and(Node::is_in_service));
+            let is_new = Census::needs_its_node_read(&pod, now);
+            if is_staying && is_new && new.len() < MOST_NODE_READS {
+                new.push(pod.clone().slimmed());
+            } else {
+                census.add(deployment, &pod, is_staying && !is_new, now);
+            }
             each(pod);
         };
         lane.list(&pods, params, count).await?;
+        let nodes = NodeReader { lane: lane.clone(), member: self.member.clone() };
+        for pod in new {
+            let is_staying = nodes.read(&pod.spec.node_name).await?.is_some_and(|it| it.is_in_service());
+            census.add(deployment, &pod, is_staying, Timestamp::now());
+        }
         Ok(census)
     }
 }

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use super::departure::Departure;
 use super::landing::{could_come_back, insists};
 use super::outlook::{Around, Eviction, Neighbours, Outlook, Wait, outlook};
-use super::replacement::{by_pod, hold_ends as replaced_by};
+use super::replacement::hold_ends as replaced_by;
 use super::wait::{limit_ends, own_time};
 use crate::config::{Config, Namespace};
 use crate::pods::{Pod, WorkloadRule};
@@ -194,6 +194,8 @@ struct Stay<'a> {
     holds_until: Timestamp,
     /// Its eviction has been tried by then, unless others have to go first.
     tried_by: Timestamp,
+    /// How much later than that, if it is yet to be replaced first.
+    replacing: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -205,18 +207,17 @@ struct Clock<'a> {
 
 impl Clock<'_> {
     fn stay<'a>(&self, resident: &Resident<'a>, outlook: Outlook) -> Stay<'a> {
-        let (Self { config, departure, now }, Resident { pod, namespace, asked, tried }) =
+        let (Self { config, departure, now }, Resident { pod, asked, tried, .. }) =
             (*self, *resident);
         let limit = departure.limit_ends(config);
         let turn = own_time(departure, pod)
             .unwrap_or_else(|| limit_ends(config, departure, pod, asked, now))
             .max(limit);
-        let may_be_replaced = config.gates.replace_first && by_pod(pod, namespace, now).is_ok();
-        let replacing = config.gates.replace_first_limit.saturating_add(TIME_TO_TRY);
-        let turn = match replaced_by(config, Some(departure), pod, now) {
-            Some(until) => turn.max(until),
-            None if may_be_replaced => later(turn, replacing),
-            None => turn,
+        let may_be_replaced = config.gates.replace_first && pod.deployment().is_some() && !pod.is_terminating();
+        let (turn, replacing) = match replaced_by(config, Some(departure), pod, now) {
+            Some(until) => (turn.max(until), Duration::ZERO),
+            None if may_be_replaced => (turn.max(tried.unwrap_or(now)), config.gates.replace_first_limit + TIME_TO_TRY),
+            None => (turn, Duration::ZERO),
         };
         let tried_by = later(turn, TIME_TO_TRY).max(tried.unwrap_or(Timestamp::MIN));
         let holds_until = match (outlook, pod.metadata.deletion_timestamp) {
@@ -236,7 +237,7 @@ impl Clock<'_> {
             _ => limit,
         };
         let (goes_last, holds_until) = (departure.goes_last(pod), holds_until.max(limit));
-        Stay { pod, goes_last, holds_until, tried_by }
+        Stay { pod, goes_last, holds_until, tried_by, replacing }
     }
 }
 
@@ -250,7 +251,8 @@ fn hold_ends(stays: &[Stay<'_>]) -> Timestamp {
     let end_of = |goes_last: bool, after: Timestamp| {
         let group = stays.iter().filter(|stay| stay.goes_last == goes_last);
         let ends = group.map(|stay| {
-            gone_by(stay.pod, stay.tried_by.max(later(after, TIME_TO_TRY))).max(stay.holds_until)
+            let tried_by = stay.tried_by.max(later(after, TIME_TO_TRY));
+            gone_by(stay.pod, later(tried_by, stay.replacing)).max(stay.holds_until)
         });
         ends.fold(after, Timestamp::max)
     };

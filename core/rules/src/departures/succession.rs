@@ -70,6 +70,11 @@ pub enum Undone {
 }
 
 impl Census {
+    /// Whether only a reading of the pod's node that is newer than the list can show it staying.
+    pub fn needs_its_node_read(pod: &Pod, now: Timestamp) -> bool {
+        pod.ready_since().is_some_and(|since| now < later(since, SETTLED_AFTER))
+    }
+
     pub fn add(&mut self, deployment: &Deployment, pod: &Pod, is_staying: bool, now: Timestamp) {
         let is_gone = pod.is_terminating() || pod.is_finished() || pod.is_being_replaced();
         if is_gone || !deployment.has(pod) {
@@ -134,8 +139,9 @@ pub fn next(
         return Next::HandBack(Undone::Unwanted);
     };
     // An eviction that was allowed at once, for this pod's sake, may not be stored yet. It takes
-    // no more than the Deployment can spare from its full strength, and is over by this time.
-    let stored = pod.metadata.annotations.hand_over.map(|it| later(it.since(), config.commit_bound));
+    // no more than the Deployment can spare from its full strength. The hand-over, and then that,
+    // each take a commit bound at most.
+    let stored = pod.metadata.annotations.hand_over.map(|it| later(it.since(), config.commit_bound.saturating_mul(2)));
     let stored = stored.filter(|stored| now < *stored);
     let needed = if stored.is_some() { deployment.replicas() } else { deployment.floor() };
     // A watch that does not show this node going may not show the others going either.

@@ -13,6 +13,7 @@ mod outlook;
 mod placement;
 mod plan;
 mod removers;
+mod replacement;
 mod schedule;
 mod selector;
 mod stamp;
@@ -132,7 +133,7 @@ fn departing(config: &Config, way: &str, words: &str) -> Departure {
     };
     let mut node = node(&[]);
     let mut stamp = Stamp { since: in_seconds(-600), renewed: noon(), ..Stamp::default() };
-    let mut claim = json!({});
+    let (mut claim, mut has_others) = (json!({}), true);
     for word in words.split_whitespace() {
         let (word, seconds) = word.split_once('=').unwrap_or((word, "0"));
         let time = in_seconds(seconds.parse().unwrap());
@@ -148,6 +149,7 @@ fn departing(config: &Config, way: &str, words: &str) -> Departure {
             "draining" => stamp.draining = Some(Draining::beginning(None, time)),
             "fails" => stamp.draining.as_mut().unwrap().fails = Some(time),
             "kills" => stamp.draining.as_mut().unwrap().kills = Some(time),
+            "last" => has_others = false,
             "gated" => stamp.gated = true,
             "let-go" => claim["status"] = json!({"conditions": [{"type": "Drained"}]}),
             "deadline" => {
@@ -158,7 +160,7 @@ fn departing(config: &Config, way: &str, words: &str) -> Departure {
         }
     }
     let (claim, began) = (serde_json::from_value(claim).unwrap(), Began::Stamped(&stamp));
-    let sources = Sources { began, claim: Some(&claim), ..Sources::beginning(&node, way) };
+    let sources = Sources { began, claim: Some(&claim), has_others, ..Sources::beginning(&node, way) };
     Departure::new(config, sources, noon())
 }
 

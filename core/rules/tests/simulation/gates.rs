@@ -66,7 +66,9 @@ impl World<'_> {
             self.deadline().filter(|_| self.blindfold != Some(Blindfold::DrainersDeadline));
         replica.member.nodes.drain(NODE, Some(&self.node), deadline, time(self.now));
         self.note_ask();
-        let hold = self.hold_of(&replica, index);
+        let hold = self.hold_of(&replica, index).or_else(|| {
+            self.hands_over(&replica.member, index).then(|| self.hold_of(&replica, index))?
+        });
         let newer = Newer::node(&self.node);
         if let Some(departure) = replica.member.nodes.departure_as(NODE, newer, time(self.now)) {
             let context = context(&self.config, &departure, self.blindfold, self.now);

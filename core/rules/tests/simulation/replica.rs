@@ -53,6 +53,7 @@ impl World<'_> {
         }
         let is_first = number == 0 || self.replicas[0].is_none();
         self.run_task(&mut replica, is_first);
+        self.finish_hand_overs(&replica.member);
         self.stamp(&replica);
         self.replicas[number] = Some(replica);
     }
@@ -80,7 +81,12 @@ impl World<'_> {
         for planned in step.evict {
             let index: usize = planned.metadata.name.parse().unwrap();
             let read = Some(self.pods[index].pod.clone()).filter(|_| !self.pods[index].is_over);
-            if tracker.confirm(&config, &planned, read, now) {
+            if !tracker.confirm(&config, &planned, read, now) {
+                continue;
+            }
+            if self.hands_over(member, index) {
+                tracker.put_off(&planned, now);
+            } else {
                 self.note_try(index);
                 if self.reaches_a_replica(index) {
                     self.evict(index);

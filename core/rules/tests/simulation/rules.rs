@@ -8,7 +8,10 @@ use lastcall_rules::removers::{Drain, GivingUp};
 use crate::scenario::{Asks, CLOSES, Kind, LIMIT, Workload};
 use crate::world::{Placed, World};
 
-pub const SITUATIONS: [&str; 12] = [
+pub const SITUATIONS: [&str; 15] = [
+    "a pod is replaced",
+    "a replacement is late",
+    "a pod is handed back",
     "a stamp is refused",
     "a replica restarts",
     "a budget refuses lastcall",
@@ -38,6 +41,7 @@ pub struct Observer {
     /// How often a replica has started or could not stamp, and so had a view of its own.
     fresh_views: usize,
     has_refused_stamps: bool,
+    last_hand_over: i64,
     /// When lastcall first tried to evict a pod that could come back.
     began_evicting: Option<i64>,
     /// By workload, of the pods that had landed after that.
@@ -74,6 +78,13 @@ impl World<'_> {
 
     pub fn note_refused_stamp(&mut self) {
         self.observer.has_refused_stamps = true;
+    }
+
+    /// It is a new hold for the pod and its daemons, but the termination keeps its promise.
+    pub fn note_hand_over(&mut self, index: usize, ends: i64) {
+        self.observer.promises.retain(|pod, _| pod.is_none());
+        self.check_hold(Some(index), ends);
+        self.observer.last_hand_over = self.now;
     }
 
     pub fn note_ask(&mut self) {
@@ -162,8 +173,10 @@ impl World<'_> {
                 );
             }
         }
-        // A watch that lags has yet to show a pod that has just landed.
-        if self.pods.last().is_some_and(|newest| self.now <= newest.created + 1) {
+        // A watch that lags has yet to show a pod that has just landed, or been handed over.
+        if self.pods.last().is_some_and(|newest| self.now <= newest.created + 1)
+            || (pod.is_some() && self.now <= self.observer.last_hand_over + 1)
+        {
             return;
         }
         let promised = *self.observer.promises.entry(pod).or_insert(ends);

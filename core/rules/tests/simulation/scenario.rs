@@ -55,7 +55,8 @@ pub struct Workload {
     pub asks: Asks,
     pub exempt: bool,
     pub grace: i64,
-    /// After this long a job finishes, and a pod that may not be disrupted ends.
+    /// After this long a job finishes, and a pod that may not be disrupted ends. A replacement
+    /// takes a quarter of it.
     pub runs_for: i64,
     /// Until then its disruption budget allows nothing.
     pub blocked_until: i64,
@@ -68,6 +69,7 @@ pub struct Scenario {
     /// Its row in the table.
     pub remover: usize,
     pub let_finish: bool,
+    pub replace_first: bool,
     pub workloads: Vec<Workload>,
     /// From its taint until Karpenter deletes the node.
     pub deletes_after: i64,
@@ -137,7 +139,7 @@ impl Scenario {
         let replica = || (0..2_i64, vec(span(0.2), 2));
         (
             prop_oneof![3 => Just(karpenter), 1 => 0..REMOVERS.len()],
-            any::<bool>(),
+            any::<(bool, bool)>(),
             vec(Workload::any(), 1..6),
             (select(&[0, 0, 8]), select(&[1, 5, 10])),
             (weighted(0.3, 45..200_i64), weighted(0.05, CLOSES..100)),
@@ -148,7 +150,7 @@ impl Scenario {
             .prop_map(
                 |(
                     remover,
-                    let_finish,
+                    (let_finish, replace_first),
                     workloads,
                     pace,
                     ends,
@@ -158,6 +160,7 @@ impl Scenario {
                 )| Self {
                     remover,
                     let_finish,
+                    replace_first,
                     workloads,
                     deletes_after: pace.0,
                     retries_every: pace.1,
@@ -175,6 +178,7 @@ impl Scenario {
         (config.gates.let_finish, config.gates.let_finish_jobs) =
             (self.let_finish, self.let_finish);
         config.gates.let_finish_limit = Duration::from_secs(LIMIT.unsigned_abs());
+        (config.gates.replace_first, config.gates.replace_first_limit) = (self.replace_first, Duration::from_secs(40));
         config
     }
 }

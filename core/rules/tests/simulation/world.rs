@@ -42,6 +42,8 @@ pub struct Placed {
     pub stopped: Option<i64>,
     /// When lastcall first tried to evict it.
     pub tried: Option<i64>,
+    /// When its eviction after a hand-over was last refused.
+    pub refused: Option<i64>,
     pub is_over: bool,
 }
 
@@ -248,6 +250,10 @@ impl<'a> World<'a> {
         }))
         .unwrap();
         pod.metadata.named_its_node = of.kind == Kind::Helper;
-        Placed { pod, of, owner, created: self.now, stopped: None, tried: None, is_over: false }
+        if of.kind == Kind::Service {
+            crate::apps::adopt(&mut pod);
+            crate::apps::make_ready(&mut pod, self.now);
+        }
+        Placed { pod, of, owner, created: self.now, stopped: None, tried: None, refused: None, is_over: false }
     }
 }
