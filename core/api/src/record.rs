@@ -29,6 +29,7 @@ pub const RECORD_HEARTBEAT: Duration = Duration::from_secs(60);
     printcolumn = r#"{"name":"Until","type":"string","jsonPath":".spec.until"}"#
 )]
 #[serde(rename_all = "camelCase")]
+#[expect(clippy::struct_excessive_bools, reason = "a stored format")]
 pub struct RecordPage {
     /// The process that wrote it.
     #[schemars(length(max = 63))]
@@ -48,6 +49,9 @@ pub struct RecordPage {
     /// Whether the replica saw evictions, which takes the eviction webhook.
     #[serde(default)]
     pub sees_evictions: bool,
+    /// Whether its entries tell of replacements, and say how long jobs had run and nodes waited.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_durations: bool,
     /// Whether entries were left out, because they could not be written fast enough.
     #[serde(default)]
     pub incomplete: bool,
@@ -67,7 +71,7 @@ pub struct RecordEntry {
     /// The last time that it happened.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub time: Timestamp,
-    /// The first time, if it happened more than once.
+    /// The first time, if it happened more than once, or when the wait began that it ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub first: Option<Timestamp>,
@@ -178,6 +182,10 @@ pub struct Fate {
     /// Whether lastcall saved it or, with a prediction, would have.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub saved: bool,
+    /// For a job that was saved, how long it had run when it would have been stopped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 4_294_967_295_u32))]
+    pub work_seconds: Option<u32>,
 }
 
 impl RecordedPod {

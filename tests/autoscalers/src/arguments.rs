@@ -17,6 +17,7 @@ type Choice = (Autoscaler, Way, Load, Variant);
 /// stored, and the report covers all that are stored.
 #[derive(Parser)]
 #[command(after_help = crate::autoscaler::VARIABLES_HELP)]
+#[expect(clippy::struct_excessive_bools, reason = "these are flags")]
 pub struct Arguments {
     /// Only these autoscalers.
     #[arg(long, value_delimiter = ',')]
@@ -93,7 +94,9 @@ fn parse_cell(text: &str) -> Result<Choice, String> {
 /// The cells that are run unless others are listed: those that have a target, and their controls.
 fn is_usual((autoscaler, way, load, variant): Choice) -> bool {
     let is_for_costs = way == Way::Consolidation && autoscaler != Autoscaler::OldKarpenter;
-    let has_way = autoscaler.has(way) && !way.is_by_hand() && (autoscaler != Autoscaler::OldKarpenter || way.is_voluntary());
+    let has_way = autoscaler.has(way)
+        && !way.is_by_hand()
+        && (autoscaler != Autoscaler::OldKarpenter || way.is_voluntary());
     match load {
         _ if !has_way || variant == Variant::ReplaceFirst || load.is_for_outages() => false,
         Load::Crowded => !variant.is_for_jobs(),
@@ -113,7 +116,11 @@ fn for_outages() -> Vec<Choice> {
         (ClusterAutoscaler, Way::Consolidation, Load::Singles),
     ];
     let given = scenarios.into_iter().filter(|(autoscaler, ..)| autoscaler.is_given());
-    given.flat_map(|(autoscaler, way, load)| [Variant::Unguarded, Variant::ReplaceFirst].map(|it| (autoscaler, way, load, it))).collect()
+    given
+        .flat_map(|(autoscaler, way, load)| {
+            [Variant::Unguarded, Variant::ReplaceFirst].map(|it| (autoscaler, way, load, it))
+        })
+        .collect()
 }
 
 fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
@@ -126,10 +133,13 @@ impl Arguments {
         let mut runs: Vec<Run> = Vec::new();
         for &seed in &self.seed {
             for (autoscaler, way, load, variant) in self.cells() {
-                let size = if self.small || load.is_for_outages() { Size::Small } else { Size::Full };
+                let size =
+                    if self.small || load.is_for_outages() { Size::Small } else { Size::Full };
                 let peak = self.peak.map_or(size.usual_peak(), Into::into);
-                let disruption_budget = self.disruption_budget.unwrap_or(size.usual_disruption_budget());
-                let start_seconds = self.start_seconds.unwrap_or(if load.is_for_outages() { 8 } else { 0 });
+                let disruption_budget =
+                    self.disruption_budget.unwrap_or(size.usual_disruption_budget());
+                let start_seconds =
+                    self.start_seconds.unwrap_or(if load.is_for_outages() { 8 } else { 0 });
                 let usual = autoscaler.usual_seconds(way, load, size);
                 let seconds = self.duration.map_or(usual, |duration| duration.as_secs());
                 ensure!(seconds > 0, "--duration must be at least 1s");
@@ -138,7 +148,16 @@ impl Arguments {
                 if runs.iter().all(|run| (run.cell, run.seed) != (cell, seed)) {
                     let (build, results) = (absolute(build)?, absolute(&self.results)?);
                     let values = self.values.clone();
-                    runs.push(Run { cell, seed, peak, disruption_budget, start_seconds, values, build, results });
+                    runs.push(Run {
+                        cell,
+                        seed,
+                        peak,
+                        disruption_budget,
+                        start_seconds,
+                        values,
+                        build,
+                        results,
+                    });
                 }
             }
         }

@@ -51,10 +51,16 @@ impl Peak {
         let namespace = cluster.add_namespace().await;
         let nodes = if way.is_by_hand() { 0 } else { size.nodes() };
         let cpus = CPUS_PER_NODE - if load.is_for_outages() { 3 * load.cpus() } else { 1 };
-        let (resources, ports) = (json!({"requests": {"cpu": cpus.to_string()}}), json!([{"containerPort": 80, "hostPort": 80}]));
-        let container = json!({"name": "app", "image": "app", "resources": resources, "ports": ports});
+        let (resources, ports) = (
+            json!({"requests": {"cpu": cpus.to_string()}}),
+            json!([{"containerPort": 80, "hostPort": 80}]),
+        );
+        let container =
+            json!({"name": "app", "image": "app", "resources": resources, "ports": ports});
         for _ in 0..nodes {
-            let pod = cluster.pod().with(json!({"spec": {"tolerations": tolerations, "containers": [container]}}));
+            let pod = cluster
+                .pod()
+                .with(json!({"spec": {"tolerations": tolerations, "containers": [container]}}));
             pod.in_namespace(&namespace).schedule().await;
         }
         Self { pods: Api::namespaced(cluster.client(), &namespace), nodes }
@@ -89,9 +95,12 @@ pub async fn start_services(
     let post = PostParams::default();
     if load.is_for_outages() {
         let under_budgets = if way.is_by_hand() { 2 } else { 0 };
-        for (name, count, replicas) in [("pair", 3, 2), ("single", 12, 1), ("guarded", under_budgets, 1)] {
+        for (name, count, replicas) in
+            [("pair", 3, 2), ("single", 12, 1), ("guarded", under_budgets, 1)]
+        {
             for index in 0..count {
-                let service = pod.clone().named(&format!("{name}-{index}")).deployment(replicas).await;
+                let service =
+                    pod.clone().named(&format!("{name}-{index}")).deployment(replicas).await;
                 if name == "guarded" {
                     add_budget(cluster, service.name(), ("minAvailable", 1)).await?;
                 }
@@ -126,7 +135,9 @@ pub async fn start_services(
 async fn add_budget(cluster: &Cluster, app: &str, (field, pods): (&str, u32)) -> Result<()> {
     let spec = json!({field: pods, "selector": {"matchLabels": {"app": app}}});
     let budget: PodDisruptionBudget = from_json(json!({"metadata": {"name": app}, "spec": spec}));
-    Api::namespaced(cluster.client(), cluster.namespace()).create(&PostParams::default(), &budget).await?;
+    Api::namespaced(cluster.client(), cluster.namespace())
+        .create(&PostParams::default(), &budget)
+        .await?;
     Ok(())
 }
 

@@ -49,8 +49,10 @@ async fn benchmark(arguments: &Arguments) -> Result<bool> {
     let failures = if arguments.report { 0 } else { run_all(arguments).await? };
     let outcomes = Outcome::read_all(&arguments.results)?;
     let judgements = targets::judge(&outcomes);
-    let tables = [report::figures(&outcomes), report::outages(&outcomes), report::targets(&judgements)];
-    let report = tables.into_iter().filter(|table| table.lines().count() > 2).collect::<Vec<_>>().join("\n");
+    let tables =
+        [report::figures(&outcomes), report::outages(&outcomes), report::targets(&judgements)];
+    let report =
+        tables.into_iter().filter(|table| table.lines().count() > 2).collect::<Vec<_>>().join("\n");
     std::fs::write(arguments.results.join("report.md"), &report)?;
     for (scenario, outcomes) in outcome::by_scenario(&outcomes) {
         let chart = plot::nodes_against_time(scenario, &outcomes);

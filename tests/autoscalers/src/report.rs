@@ -31,7 +31,9 @@ pub fn figures(outcomes: &[Outcome]) -> String {
         "machine busy",
     ];
     let mut rows = vec![heading.map(String::from).to_vec()];
-    for (scenario, variants) in by_scenario(outcomes).into_iter().filter(|it| !it.0.load.is_for_outages()) {
+    for (scenario, variants) in
+        by_scenario(outcomes).into_iter().filter(|it| !it.0.load.is_for_outages())
+    {
         for (variant, runs) in variants {
             let each = |figure: fn(&Outcome) -> String| {
                 runs.iter().map(|run| figure(run)).collect::<Vec<_>>().join(", ")
@@ -71,7 +73,21 @@ pub fn figures(outcomes: &[Outcome]) -> String {
 
 /// The same for the loads that show outages, with a row for each run.
 pub fn outages(outcomes: &[Outcome]) -> String {
-    let heading = ["scenario", "variant", "outages", "their seconds", "pods restarted", "left over", "drains hung", "nodes started", "removed", "node-minutes", "longest overlap, s", "audit, of the count", "machine busy"];
+    let heading = [
+        "scenario",
+        "variant",
+        "outages",
+        "their seconds",
+        "pods restarted",
+        "left over",
+        "drains hung",
+        "nodes started",
+        "removed",
+        "node-minutes",
+        "longest overlap, s",
+        "audit, of the count",
+        "machine busy",
+    ];
     let mut rows = vec![heading.map(String::from).to_vec()];
     let scenarios = by_scenario(outcomes).into_iter().filter(|it| it.0.load.is_for_outages());
     for run in scenarios.flat_map(|it| it.1.into_values().flatten()) {

@@ -68,7 +68,11 @@ impl Run {
         // The autoscaler has stopped, so the record can catch up with the count.
         let (mut audit, answers) = (Vec::new(), answers(&cluster).await?);
         if self.is_guarded() {
-            audit = cluster.audit_against(|| observer.figures().counts(SECONDS_TO_ASK)).await;
+            let counts = || match observer.figures() {
+                figures if self.cell.scenario.load.has_jobs() => figures.counts(SECONDS_TO_ASK),
+                figures => figures.counts_with_seconds(false),
+            };
+            audit = cluster.audit_against(counts).await;
             let logs: String = cluster.replicas().iter().map(Replica::logs).collect();
             std::fs::write(self.file("lastcall.log"), logs)?;
             let entries = cluster.lastcall(&["audit", "-ocsv", "-n", cluster.namespace()]).await;

@@ -39,16 +39,26 @@ pub fn judge(outcomes: &[Outcome]) -> Vec<Judgement> {
         }
         let against_unguarded = |figure: fn(&Outcome) -> u32| {
             let of = |variant| Some(mean(runs.get(&variant)?.iter().map(|run| figure(run).into())));
-            Some((runs.get(&Variant::ReplaceFirst)?.len(), of(Variant::ReplaceFirst)? - of(Variant::Unguarded)?))
+            Some((
+                runs.get(&Variant::ReplaceFirst)?.len(),
+                of(Variant::ReplaceFirst)? - of(Variant::Unguarded)?,
+            ))
         };
         if scenario.load.is_for_outages() {
             let controls = runs.get(&Variant::Unguarded);
-            let unharmed = controls.map(|runs| (runs.len(), runs.iter().map(|run| f64::from(run.figures.outages == 0)).sum()));
+            let unharmed = controls.map(|runs| {
+                (runs.len(), runs.iter().map(|run| f64::from(run.figures.outages == 0)).sum())
+            });
             add("runs with no outage, unguarded".into(), unharmed, Some(0.0));
             if is_current_karpenter {
-                add("more nodes started than unguarded".into(), against_unguarded(|run| run.figures.nodes_started), Some(0.0));
+                add(
+                    "more nodes started than unguarded".into(),
+                    against_unguarded(|run| run.figures.nodes_started),
+                    Some(0.0),
+                );
             } else if scenario.autoscaler == Autoscaler::ClusterAutoscaler {
-                let fewer = against_unguarded(|run| run.figures.nodes_removed).map(|(seeds, more)| (seeds, 0.0 - more));
+                let fewer = against_unguarded(|run| run.figures.nodes_removed)
+                    .map(|(seeds, more)| (seeds, 0.0 - more));
                 add("fewer nodes removed than unguarded".into(), fewer, Some(0.0));
             }
         }
@@ -76,7 +86,10 @@ fn bounds(scenario: Scenario, variant: Variant) -> Vec<Bound> {
         (replaces, ("outages", |run| run.figures.outages.into(), 0.0)),
         (replaces && way.is_by_hand(), ("drains hung", |run| run.figures.drains_hung.into(), 0.0)),
         (replaces, ("pods left over", |run| run.figures.pods_left_over.into(), 0.0)),
-        (replaces, ("s from a replacement to its eviction", |run| run.figures.longest_overlap, 2.0)),
+        (
+            replaces,
+            ("s from a replacement to its eviction", |run| run.figures.longest_overlap, 2.0),
+        ),
         (true, ("removed no node", |run| (run.figures.nodes_removed == 0).into(), 0.0)),
         (!is_old, ("pods lost", |run| run.figures.pods_lost().into(), 0.0)),
         (is_old && way.is_voluntary(), ("Jobs lost", |run| run.figures.jobs_lost.into(), 0.0)),

@@ -25,9 +25,18 @@ const HANDED_OVER: &str = "lastcall.internal/being-replaced";
 
 pub async fn measure(report: &mut Report) {
     let values = json!({"replaceFirst": {"enabled": true, "limit": "20m"}});
-    let cluster = production().values(values).controller_manager().kubelets().audit_log().cold().start().await;
+    let cluster = production()
+        .values(values)
+        .controller_manager()
+        .kubelets()
+        .audit_log()
+        .cold()
+        .start()
+        .await;
     let nodes = cluster.add_busy_nodes(NODES, 0, WRITERS).await;
-    stream::iter(0..PODS).for_each_concurrent(WRITERS, async |_| drop(cluster.pod().deployment(1).await)).await;
+    stream::iter(0..PODS)
+        .for_each_concurrent(WRITERS, async |_| drop(cluster.pod().deployment(1).await))
+        .await;
     let running = ListParams::default().fields("status.phase=Running");
     until_there_are(&cluster, &running, PODS).await;
     let pods = cluster.pods().list_metadata(&running).await.expect("list pods").items;
@@ -38,7 +47,11 @@ pub async fn measure(report: &mut Report) {
     stream::iter(&nodes).for_each_concurrent(WRITERS, |node| cluster.cordon(node)).await;
 
     let (api, began) = (cluster.pods(), Instant::now());
-    let evict_all = || stream::iter(&pods).for_each_concurrent(None, async |pod| drop(api.evict(pod.name(), &EvictParams::default()).await));
+    let evict_all = || {
+        stream::iter(&pods).for_each_concurrent(None, async |pod| {
+            drop(api.evict(pod.name(), &EvictParams::default()).await);
+        })
+    };
     let labelled = ListParams::default().labels(HANDED_OVER);
     loop {
         evict_all().await;
@@ -48,14 +61,18 @@ pub async fn measure(report: &mut Report) {
         sleep(BETWEEN_TRIES).await;
     }
     let handing_over = began.elapsed();
-    until_there_are(&cluster, &ListParams::default().labels(&format!("!{HANDED_OVER}")), PODS).await;
+    until_there_are(&cluster, &ListParams::default().labels(&format!("!{HANDED_OVER}")), PODS)
+        .await;
     let before = work_calls(&cluster).len();
     for _ in 0..RETRIES {
         evict_all().await;
     }
     // Each Deployment is looked at by the clock, whatever its drainer does.
     let calls = work_calls(&cluster).split_off(before);
-    let reads = calls.iter().filter(|it| it.verb == "get" && ["pods", "nodes"].contains(&&*it.resource)).count();
+    let reads = calls
+        .iter()
+        .filter(|it| it.verb == "get" && ["pods", "nodes"].contains(&&*it.resource))
+        .count();
     let began = Instant::now();
     cluster.add_busy_nodes(NODES, 0, WRITERS).await;
     until_there_are(&cluster, &labelled, 0).await;

@@ -149,10 +149,14 @@ impl Report {
         pauses.sort();
         println!("No Safe after a lone crash, each time: {pauses:.1?}");
         let (held, terminations) = (self.held_jobs, self.guarded.terminations.len());
-        println!("Jobs held: {held}. Pods replaced first: {}. Terminations by Karpenter: {terminations}", self.guarded.replaced);
+        println!(
+            "Jobs held: {held}. Pods replaced first: {}. Terminations by Karpenter: {terminations}",
+            self.guarded.replaced
+        );
         let audit: Vec<_> = self.audit.iter().map(Total::to_string).collect();
         println!("audit, of the history's count: {}", audit.join(", "));
-        let [lost, terminated, evicted, outages] = SHOWN_BY_CONTROL.map(|kind| self.in_control(kind));
+        let [lost, terminated, evicted, outages] =
+            SHOWN_BY_CONTROL.map(|kind| self.in_control(kind));
         println!(
             "Control run without lastcall: {lost} pods lost under {} Safe verdicts, {terminated} \
              at Karpenter's terminations, {evicted} jobs evicted early, and {outages} outages",

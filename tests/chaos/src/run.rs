@@ -90,7 +90,13 @@ async fn audit_after(drainers: Removers, world: &World) -> Result<Vec<Total>> {
             checker::check(&world.history.events(|_| true)).fates;
         // A job may finish before lastcall has been asked about it, or its answer may be lost.
         let held = world.held_jobs.load(Relaxed).min(finished);
-        Counts { lost: lost..=lost, evicted: evicted..=evicted, finished: held..=finished, replaced: 0..=0 }
+        Counts {
+            lost: lost..=lost,
+            evicted: evicted..=evicted,
+            finished: held..=finished,
+            replaced: 0..=0,
+            seconds: None,
+        }
     };
     Ok(world.drained.audit_against(counts).await)
 }

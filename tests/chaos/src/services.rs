@@ -31,10 +31,20 @@ struct Round<'a> {
 }
 
 /// Drains two nodes at least.
-pub async fn drain(world: Arc<World>, prefix: &'static str, mut dice: StdRng, stop: CancellationToken) -> Result<()> {
+pub async fn drain(
+    world: Arc<World>,
+    prefix: &'static str,
+    mut dice: StdRng,
+    stop: CancellationToken,
+) -> Result<()> {
     loop {
         let (name, client) = (unique(prefix), world.any_client(&mut dice).clone());
-        let round = Round { world: &world, client, nodes: ["a", "b"].map(|it| format!("{name}-{it}")), name };
+        let round = Round {
+            world: &world,
+            client,
+            nodes: ["a", "b"].map(|it| format!("{name}-{it}")),
+            name,
+        };
         round.set_up().await?;
         let other = world.any_client(&mut dice);
         // Half of the drains are stopped as soon as they are held.
@@ -68,7 +78,11 @@ impl Round<'_> {
             }});
             create(&self.client, &self.all("deployments"), &deployment).await?;
         }
-        self.until_settled(&[&self.nodes[0], &self.nodes[1]], &mut rand::SeedableRng::seed_from_u64(0)).await
+        self.until_settled(
+            &[&self.nodes[0], &self.nodes[1]],
+            &mut rand::SeedableRng::seed_from_u64(0),
+        )
+        .await
     }
 
     async fn drain(&self, client: &Client, node: &str, keeps_asking: bool) -> Result<()> {
@@ -78,7 +92,8 @@ impl Round<'_> {
         patiently(|| call(client, Method::PATCH, &path, &cordon)).await?;
         while let Some(pod) = left.pop() {
             let name = pod["metadata"]["name"].as_str().unwrap_or_default();
-            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+            let eviction =
+                json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
             let path = format!("{}/{name}/eviction", self.all("pods"));
             let Err(why) = call(client, Method::POST, &path, &eviction).await else { continue };
             let is_held = why.to_string().contains("has a replacement available");
@@ -102,13 +117,22 @@ impl Round<'_> {
                     && nodes.iter().any(|node| pod["spec"]["nodeName"] == *node)
             };
             let has_its_pods = |(kind, replicas): &(&str, usize)| {
-                let all = || pods.iter().filter(|pod| pod["metadata"]["labels"]["app"] == format!("{}-{kind}", self.name));
+                let all = || {
+                    pods.iter().filter(|pod| {
+                        pod["metadata"]["labels"]["app"] == format!("{}-{kind}", self.name)
+                    })
+                };
                 (all().count(), all().filter(is_own).count()) == (*replicas, *replicas)
             };
             if DEPLOYMENTS.iter().all(has_its_pods) {
                 return Ok(());
             }
-            ensure!(began.elapsed() < 3 * PATIENCE, "the Deployments of {} do not have exactly their own pods: {}", self.name, json!(pods));
+            ensure!(
+                began.elapsed() < 3 * PATIENCE,
+                "the Deployments of {} do not have exactly their own pods: {}",
+                self.name,
+                json!(pods)
+            );
             for (pod, node) in pods.iter().zip(nodes.iter().cycle()) {
                 let _ = self.tend(pod, node, dice.random_bool(0.4)).await;
             }
@@ -125,7 +149,8 @@ impl Round<'_> {
             let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": node}});
             call(&self.client, Method::POST, &format!("{path}/binding"), &binding).await?;
         } else if starts && !is_ready(pod) {
-            let mut conditions = pod["status"]["conditions"].as_array().cloned().unwrap_or_default();
+            let mut conditions =
+                pod["status"]["conditions"].as_array().cloned().unwrap_or_default();
             conditions.push(json!({"type": "Ready", "status": "True", "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now())}));
             let version = json!({"resourceVersion": pod["metadata"]["resourceVersion"]});
             let status = json!({"metadata": version, "status": {"phase": "Running", "conditions": conditions}});
@@ -145,7 +170,10 @@ impl Round<'_> {
     }
 
     async fn pods(&self) -> Result<Vec<Value>> {
-        Ok(get(&self.client, &self.own("pods")).await?["items"].as_array().cloned().unwrap_or_default())
+        Ok(get(&self.client, &self.own("pods")).await?["items"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default())
     }
 
     fn own(&self, resource: &str) -> String {

@@ -58,7 +58,7 @@ async fn doctor_checks_every_gate_and_says_what_waits_for_lastcall() {
     clinic.cluster.add_node().await;
     let resting = clinic.cluster.node().with(parked()).create().await;
 
-    clinic.finds("members", "ok", "1 warm").await;
+    clinic.finds("members", "ok", "1 protecting").await;
     let report = clinic.finds("record", "ok", "written").await;
 
     let checks = report["checks"].as_array().unwrap();

@@ -133,6 +133,20 @@ async fn a_job_that_outlasts_the_wait_or_the_run_keeps_its_node() {
 }
 
 #[tokio::test]
+async fn a_service_that_is_marked_not_to_be_evicted_is_not_called_a_job() {
+    let pool = Pool::of(1).await;
+    let database = pool.cluster.pod().annotated(SAFE_TO_EVICT, "false").stateful_set().await;
+    pool.cluster.wait_until_running(&database, 1).await;
+
+    let dry_run = run(&mut pool.bare_command(&["--drain", "--dry-run"])).await;
+    let output = pool.remove(&["--drain", "--wait=1s"]).await;
+
+    for said in [dry_run, output].map(|it| it.stdout + &it.stderr) {
+        assert!(said.contains("1 pod marked not to be evicted") && !said.contains("job"), "{said}");
+    }
+}
+
+#[tokio::test]
 async fn nothing_is_evicted_without_the_flags_and_rights_that_it_takes() {
     let pool = Pool::of(1).await;
     let (cluster, node) = (&pool.cluster, &pool.nodes[0]);
@@ -171,6 +185,19 @@ async fn a_budget_that_is_lifted_once_the_other_pods_have_gone_does_not_keep_the
     let run = pool.start(&["--drain"]);
     until("the other pod has gone", || async { cluster.current_pod(&user).await.is_none() }).await;
     run.says(&budget).await;
+    // It is set to wait for all of --drain-timeout, and so for an operator who takes 75 s.
+    let until_then = |minutes: u64| {
+        (jiff::Timestamp::now() + std::time::Duration::from_mins(minutes))
+            .strftime("until %H:%M")
+            .to_string()
+    };
+    let said = run.read("stderr");
+    assert!(
+        (8..=10).any(|minutes| said
+            .lines()
+            .any(|it| it.contains(&budget) && it.contains(&until_then(minutes)))),
+        "{said}"
+    );
     cluster.kubectl(&["delete", "pdb", &budget, "-n", cluster.namespace()]).await.success();
 
     assert_exit(&run.finish().await, 0, &["Removed 1 of 1 node; evicted 2 pods."]);

@@ -18,9 +18,12 @@ mod predictions;
 mod recipes;
 pub mod record;
 mod remove;
+mod reports;
 pub mod scan;
+mod scan_risks;
 mod scan_watch;
 mod why;
+mod why_workloads;
 
 use std::fs::File;
 use std::path::PathBuf;

@@ -141,8 +141,8 @@ async fn it_counts_the_work_that_a_drain_would_kill(cluster: &Cluster) {
     let of_job = || cluster.pod().of_job().owned_by("Job", job.name());
     let marked =
         cluster.pod().named("marked").of_job().annotated("karpenter.sh/do-not-disrupt", "true");
-    for (pod, hours) in [(of_job(), 2), (of_job(), 3), (marked, 1), (cluster.pod(), 9)] {
-        start(cluster, &pod.bind(&node).await, Duration::from_hours(hours)).await;
+    for (pod, minutes) in [(of_job(), 120), (of_job(), 180), (marked, 30), (cluster.pod(), 540)] {
+        start(cluster, &pod.bind(&node).await, Duration::from_mins(minutes)).await;
     }
     let at_risk = async || {
         let report = cluster.lastcall(&["scan", "-n", cluster.namespace(), "-ojson"]).await.json();
@@ -154,7 +154,7 @@ async fn it_counts_the_work_that_a_drain_would_kill(cluster: &Cluster) {
         rows.map(hours).collect::<Vec<_>>()
     };
 
-    assert_eq!(at_risk().await, ["CronJob/nightly 5.0", "Pod/marked 1.0"]);
+    assert_eq!(at_risk().await, ["CronJob/nightly 5.0", "Pod/marked 0.5"]);
     deploy(cluster, "karpenter/controller:1.14.1", &[]).await;
     assert_eq!(at_risk().await, ["CronJob/nightly 5.0"], "only Karpenter honours that mark");
 }

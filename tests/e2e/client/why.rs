@@ -89,7 +89,7 @@ async fn it_names_what_closes_a_node_and_whatever_is_in_its_way() {
     assert_exit(
         &output,
         0,
-        &[&format!("closed by taint {TAINT} since"), "held by 2 pods", &waits, &budget],
+        &[&format!("closed by taint {TAINT} since"), "waits for 2 pods", &waits, &budget],
     );
     assert!(!output.stdout.contains("Karpenter"), "this cluster has none: {output:?}");
     assert_exit(&why(&cluster, "pod", database.name()).await, 0, &["is Running", &budget]);

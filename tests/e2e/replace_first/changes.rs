@@ -18,7 +18,12 @@ async fn a_deployment_that_changes_during_a_hand_over_ends_with_exactly_its_pods
     let cases = [
         (Ok(json!({"replicas": 0})), 0),
         (Ok(json!({"replicas": 3})), 3),
-        (Ok(json!({"replicas": 0, "revisionHistoryLimit": 0, "template": new_template["template"]})), 0),
+        (
+            Ok(
+                json!({"replicas": 0, "revisionHistoryLimit": 0, "template": new_template["template"]}),
+            ),
+            0,
+        ),
         (Ok(new_template), 1),
         (Ok(forgetful), 1),
         (Err(["deployment", "--cascade=background"]), 0),
@@ -37,11 +42,15 @@ async fn a_deployment_that_changes_during_a_hand_over_ends_with_exactly_its_pods
         match &change {
             Ok(spec) => web.change(spec.clone()).await,
             Err([kind, cascade]) => {
-                let delete = ["delete", kind, web.deployment.name(), cascade, "-n", cluster.namespace()];
+                let delete =
+                    ["delete", kind, web.deployment.name(), cascade, "-n", cluster.namespace()];
                 cluster.kubectl(&delete).await.success();
             }
         }
-        if let Ok(spec) = change.as_ref().map(|it| it.get("template")) && spec.is_some() && replicas > 0 {
+        if let Ok(spec) = change.as_ref().map(|it| it.get("template"))
+            && spec.is_some()
+            && replicas > 0
+        {
             lastcall_tests::until("only the new template is left", || async {
                 web.settles_at(1).await[0].labels().contains_key("version")
             })

@@ -28,11 +28,16 @@ async fn a_single_replica_stays_up_through_a_drain_and_only_with_replace_first()
     services[2].add_budget(json!({"minAvailable": "100%"})).await;
     cluster.add_node().await;
     let (web, old) = (&services[0], &services[0].first[0]);
-    let why = || async { cluster.lastcall(&["why", &format!("pod/{}", old.name()), "-n", cluster.namespace()]).await };
+    let why = || async {
+        cluster.lastcall(&["why", &format!("pod/{}", old.name()), "-n", cluster.namespace()]).await
+    };
     let starting = async {
         join_all(services.iter().map(|it| it.starting(1))).await;
         let stored = cluster.current_pod(old).await.unwrap();
-        assert_eq!((controller(&stored), &*stored.owner_references()[0].kind), ("Deployment", "ReplicaSet"));
+        assert_eq!(
+            (controller(&stored), &*stored.owner_references()[0].kind),
+            ("Deployment", "ReplicaSet")
+        );
         assert!(stored.labels().contains_key(BEING_REPLACED));
         assert_exit(&why().await, 0, &["keeps serving until its replacement is available"]);
         assert!(cluster.lastcall(&["doctor"]).await.stdout.contains("being replaced: "));
@@ -41,13 +46,22 @@ async fn a_single_replica_stays_up_through_a_drain_and_only_with_replace_first()
 
     let (said, ()) = tokio::join!(drain(&cluster, &node), starting);
 
-    assert!(said.contains(&format!("keeps serving until Deployment {}", web.deployment.name())), "{said}");
+    assert!(
+        said.contains(&format!("keeps serving until Deployment {}", web.deployment.name())),
+        "{said}"
+    );
     assert!(cluster.pods_on(&node).await.is_empty());
     for reason in ["ReplacementStarted", "PodReplaced"] {
-        assert_eq!(message(&cluster, old, reason).await, message(&cluster, &web.deployment, reason).await);
+        assert_eq!(
+            message(&cluster, old, reason).await,
+            message(&cluster, &web.deployment, reason).await
+        );
     }
     until("the audit counts them", || async {
-        let summary = &cluster.lastcall(&["audit", "-ojson", "-n", cluster.namespace()]).await.json()["summary"];
+        let summary = &cluster
+            .lastcall(&["audit", "-ojson", "-n", cluster.namespace()])
+            .await
+            .json()["summary"];
         [&summary["podsReplacedFirst"], &summary["podsEvicted"], &summary["jobsHeld"]] == [3, 3, 0]
     })
     .await;
@@ -70,7 +84,9 @@ async fn two_replicas_stay_up_on_one_node_that_reopens_and_on_two_that_were_park
     let nodes = add_nodes::<2>(&cluster).await;
     // Either pod would be enough, so each eviction could count on the other.
     let strategy = json!({"rollingUpdate": {"maxUnavailable": 1}});
-    let web = Service::with(&cluster, apart(cluster.pod()), json!({"replicas": 2, "strategy": strategy})).await;
+    let web =
+        Service::with(&cluster, apart(cluster.pod()), json!({"replicas": 2, "strategy": strategy}))
+            .await;
     add_nodes::<2>(&cluster).await;
     let long_ago = Timestamp::now() - Duration::from_hours(5);
     let stamp = json!({"since": long_ago, "renewed": long_ago, "signs": ["cordon"]}).to_string();
@@ -197,22 +213,34 @@ async fn min_ready_seconds_a_readiness_gate_and_let_finish_are_waited_for() {
     assert!(Timestamp::now() >= began + Duration::from_secs(5));
 
     let cluster = cluster.another_tenant().await;
-    let gated = cluster.pod().with(json!({"spec": {"readinessGates": [{"conditionType": "tests/balancer"}]}}));
+    let gated = cluster
+        .pod()
+        .with(json!({"spec": {"readinessGates": [{"conditionType": "tests/balancer"}]}}));
     let (node, app) = (cluster.add_node().await, gated.build());
     let open_gate = async |pod: &k8s_openapi::api::core::v1::Pod| {
-        let open = kube::api::Patch::Strategic(json!({"status": {"conditions": [{"type": "tests/balancer", "status": "True"}]}}));
-        cluster.pods().patch_status(pod.name(), &kube::api::PatchParams::default(), &open).await.unwrap();
+        let open = kube::api::Patch::Strategic(
+            json!({"status": {"conditions": [{"type": "tests/balancer", "status": "True"}]}}),
+        );
+        cluster
+            .pods()
+            .patch_status(pod.name(), &kube::api::PatchParams::default(), &open)
+            .await
+            .unwrap();
     };
-    let (web, ()) = tokio::join!(Service::of(&cluster, gated.annotated(LET_FINISH, "true"), 1), async {
-        open_gate(&cluster.wait_until_running(&app, 1).await[0]).await;
-    });
+    let (web, ()) =
+        tokio::join!(Service::of(&cluster, gated.annotated(LET_FINISH, "true"), 1), async {
+            open_gate(&cluster.wait_until_running(&app, 1).await[0]).await;
+        });
     cluster.add_node().await;
     cluster.cordon(&node).await;
     let old = &web.first[0];
     assert!(hold_of(&cluster, old).await.unwrap().contains("to finish"));
     assert_eq!(web.pods().await.len(), 1);
     web.annotate(old, LET_FINISH, "false").await.unwrap();
-    until("it is handed over", || async { hold_of(&cluster, old).await.unwrap().contains("replacement") }).await;
+    until("it is handed over", || async {
+        hold_of(&cluster, old).await.unwrap().contains("replacement")
+    })
+    .await;
     let new = web.starting(1).await.remove(0);
     web.let_start(&new).await;
     cluster.wait_until_running(&app, 2).await;
@@ -231,7 +259,9 @@ async fn a_retry_of_a_held_eviction_makes_no_api_call() {
     cluster.event(old, "ReplacementStarted").await;
     let reads = || {
         let calls = cluster.api_calls().into_iter();
-        calls.filter(|it| it.verb == "get" && [old.name(), node.name()].contains(&&*it.name)).count()
+        calls
+            .filter(|it| it.verb == "get" && [old.name(), node.name()].contains(&&*it.name))
+            .count()
     };
     let before = reads();
     assert!(before > 0);

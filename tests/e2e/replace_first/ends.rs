@@ -15,7 +15,8 @@ use crate::client::doctor::findings;
 use crate::let_finish::{hold_of, is_there};
 
 async fn with_limit(limit: &str) -> Cluster {
-    let values = json!({"replaceFirst": {"enabled": true, "limit": limit}, "letFinish": {"limit": "20s"}});
+    let values =
+        json!({"replaceFirst": {"enabled": true, "limit": limit}, "letFinish": {"limit": "20s"}});
     Cluster::builder().values(values).controller_manager().kubelets().start().await
 }
 
@@ -50,7 +51,10 @@ async fn is_handed_back_once(cluster: Cluster) {
     web.until_gone(&new).await;
     let back = cluster.current_pod(old).await.unwrap();
     assert_eq!((back.labels(), back.owner_references()), (old.labels(), old.owner_references()));
-    until("only the budget refuses", || async { hold_of(&cluster, old).await.unwrap().contains("disruption budget") }).await;
+    until("only the budget refuses", || async {
+        hold_of(&cluster, old).await.unwrap().contains("disruption budget")
+    })
+    .await;
     assert_eq!((web.pods().await, web.fewest()), (vec![back], 1));
 }
 
@@ -58,7 +62,9 @@ async fn is_handed_back_once(cluster: Cluster) {
 async fn a_hold_ends_at_its_limit_and_also_when_every_replica_has_died() {
     let cluster = with_limit("10s").await;
     let states = ["cannot be scheduled", "keeps crashing", "runs, but is not Ready"];
-    let evicted = states.map(async |state| Box::pin(is_evicted_at_the_limit(cluster.another_tenant().await, state)).await);
+    let evicted = states.map(async |state| {
+        Box::pin(is_evicted_at_the_limit(cluster.another_tenant().await, state)).await;
+    });
     tokio::join!(join_all(evicted), Box::pin(is_handed_back_once(cluster.another_tenant().await)));
     let metrics = cluster.metrics().await;
     let ended = |outcome| metrics.count("lastcall_hand_overs_total", &[("outcome", outcome)]);
@@ -82,7 +88,14 @@ async fn a_hold_ends_at_its_limit_and_also_when_every_replica_has_died() {
     karpenter.delete_claim(&machine).await;
     karpenter.pass(&machine).await;
     web.starting(1).await;
-    assert!(cluster.current_pod(&web.first[0]).await.unwrap().annotations().contains_key("karpenter.sh/do-not-disrupt"));
+    assert!(
+        cluster
+            .current_pod(&web.first[0])
+            .await
+            .unwrap()
+            .annotations()
+            .contains_key("karpenter.sh/do-not-disrupt")
+    );
     cluster.kill_all_replicas().await;
     assert_eq!(karpenter.terminate(&machine).await, [""; 0]);
     web.settles_at(1).await;
@@ -93,17 +106,32 @@ async fn any_replica_finishes_a_hand_over_and_doctor_names_one_that_is_left() {
     let cluster = with_limit("5m").await;
     let nodes = add_nodes::<2>(&cluster).await;
     let strategy = json!({"rollingUpdate": {"maxUnavailable": 1}});
-    let web = Service::with(&cluster, apart(cluster.pod()), json!({"replicas": 2, "strategy": strategy})).await;
+    let web =
+        Service::with(&cluster, apart(cluster.pod()), json!({"replicas": 2, "strategy": strategy}))
+            .await;
     add_nodes::<2>(&cluster).await;
     join_all(nodes.iter().map(|node| cluster.cordon(node))).await;
     for (replica, pod) in cluster.replicas().iter().zip(&web.first) {
         cluster.pin_service_to(replica);
         // A request on a connection that has just been cut would fail open.
-        let dry_run = ["drain", "--dry-run=server", "--pod-selector", &format!("app={}", web.deployment.name()), &cluster.node_of(pod).await.unwrap()].map(String::from);
+        let dry_run = [
+            "drain",
+            "--dry-run=server",
+            "--pod-selector",
+            &format!("app={}", web.deployment.name()),
+            &cluster.node_of(pod).await.unwrap(),
+        ]
+        .map(String::from);
         let dry_run = dry_run.each_ref().map(String::as_str);
-        until("that replica answers", || async { cluster.kubectl(&dry_run).await.stderr.contains("it is a dry run") }).await;
+        until("that replica answers", || async {
+            cluster.kubectl(&dry_run).await.stderr.contains("it is a dry run")
+        })
+        .await;
         assert!(hold_of(&cluster, pod).await.is_some());
-        let held = replica.metrics().await.count("lastcall_admissions_total", &[("reason", "BeingReplaced")]);
+        let held = replica
+            .metrics()
+            .await
+            .count("lastcall_admissions_total", &[("reason", "BeingReplaced")]);
         assert_eq!(held, 1);
     }
     cluster.restore_service();
@@ -123,7 +151,8 @@ async fn any_replica_finishes_a_hand_over_and_doctor_names_one_that_is_left() {
     cluster.wait_until_old_replicas_left().await;
     web.let_start(&new).await;
     web.starting(0).await;
-    let left_over = async || cluster.replicas()[0].metrics().await.count("lastcall_hand_overs_left_over", &[]);
+    let left_over =
+        async || cluster.replicas()[0].metrics().await.count("lastcall_hand_overs_left_over", &[]);
     until("the alert's gauge shows it", || async { left_over().await == 1 }).await;
     let clean_up = format!("kubectl delete pods -A -l {BEING_REPLACED}");
     for is_installed in [true, false] {
@@ -131,7 +160,10 @@ async fn any_replica_finishes_a_hand_over_and_doctor_names_one_that_is_left() {
             cluster.helm(&["uninstall", RELEASE]).await.success();
         }
         let doctor = cluster.lastcall(&["doctor", "-ojson"]).await.json();
-        assert!(findings(&doctor, "hand-overs", "warning").contains(web.first[0].name()), "{doctor:#}");
+        assert!(
+            findings(&doctor, "hand-overs", "warning").contains(web.first[0].name()),
+            "{doctor:#}"
+        );
         assert!(doctor.to_string().contains(&clean_up));
     }
     assert!(include_str!("../../../docs/install.md").contains(&clean_up));
@@ -143,13 +175,17 @@ async fn any_replica_finishes_a_hand_over_and_doctor_names_one_that_is_left() {
 async fn a_quota_an_interruption_or_the_annotation_ends_a_hold_at_once() {
     let cluster = Cluster::shared_replacing_first().await;
     let (web, _) = Service::cordoned(&cluster, cluster.pod(), json!({})).await;
-    let (quotas, one) = (Api::<ResourceQuota>::namespaced(cluster.client(), cluster.namespace()), json!({"pods": "1"}));
+    let (quotas, one) = (
+        Api::<ResourceQuota>::namespaced(cluster.client(), cluster.namespace()),
+        json!({"pods": "1"}),
+    );
     let quota = from_json(json!({"metadata": {"name": "full"}, "spec": {"hard": one}}));
     quotas.create(&PostParams::default(), &quota).await.unwrap();
     let used_up = Patch::Merge(json!({"status": {"hard": one, "used": one}}));
     quotas.patch_status("full", &PatchParams::default(), &used_up).await.unwrap();
     until("the quota is in force", || async { cluster.pod().try_create().await.is_err() }).await;
-    until("the eviction passes", || async { hold_of(&cluster, &web.first[0]).await.is_none() }).await;
+    until("the eviction passes", || async { hold_of(&cluster, &web.first[0]).await.is_none() })
+        .await;
     assert!(message(&cluster, &web.first[0], "PodHandedBack").await.contains("cannot be created"));
 
     for is_interrupted in [true, false] {
@@ -161,8 +197,13 @@ async fn a_quota_an_interruption_or_the_annotation_ends_a_hold_at_once() {
             web.until_gone(&web.first[0]).await;
         } else {
             web.annotate(&web.first[0], REPLACE_FIRST, "false").await.unwrap();
-            let evict = || async { cluster.pods().evict(web.first[0].name(), &kube::api::EvictParams::default()).await };
-            until("it is evicted", || async { evict().await.is_ok() || !is_there(&cluster, &web.first[0]).await }).await;
+            let evict = || async {
+                cluster.pods().evict(web.first[0].name(), &kube::api::EvictParams::default()).await
+            };
+            until("it is evicted", || async {
+                evict().await.is_ok() || !is_there(&cluster, &web.first[0]).await
+            })
+            .await;
         }
         web.settles_at(1).await;
     }

@@ -11,7 +11,11 @@ use crate::let_finish::{hold_for, hold_of};
 
 fn assert_untouched(cluster: &Cluster, pod: &Pod) {
     let mut calls = cluster.api_calls().into_iter();
-    assert!(!calls.any(|it| it.verb == "patch" && it.name == pod.name()), "{} was patched", pod.name());
+    assert!(
+        !calls.any(|it| it.verb == "patch" && it.name == pod.name()),
+        "{} was patched",
+        pod.name()
+    );
 }
 
 #[tokio::test]
@@ -48,8 +52,15 @@ async fn a_dry_run_audit_mode_and_an_open_node_change_no_pod() {
     assert_untouched(&cluster, &web.first[0]);
     assert!(message(&cluster, &web.deployment, "ReplacementStarted").await.contains("would have"));
     until("the audit counts it", || async {
-        let summary = &cluster.lastcall(&["audit", "-ojson", "-n", cluster.namespace()]).await.json()["summary"];
-        [&summary["podsWouldBeReplacedFirst"], &summary["podsReplacedFirst"], &summary["podsEvicted"]] == [1, 0, 1]
+        let summary = &cluster
+            .lastcall(&["audit", "-ojson", "-n", cluster.namespace()])
+            .await
+            .json()["summary"];
+        [
+            &summary["podsWouldBeReplacedFirst"],
+            &summary["podsReplacedFirst"],
+            &summary["podsEvicted"],
+        ] == [1, 0, 1]
     })
     .await;
 }
@@ -72,10 +83,14 @@ async fn a_pod_that_cannot_be_replaced_safely_is_left_alone_and_why_says_so() {
         (cluster.pod(), json!({}), "is paused"),
         (cluster.pod(), json!({}), "maxUnavailable 0"),
     ];
-    let services = join_all(cases.iter().cloned().map(|(pod, spec, _)| Service::with(&cluster, pod, spec))).await;
+    let services =
+        join_all(cases.iter().cloned().map(|(pod, spec, _)| Service::with(&cluster, pod, spec)))
+            .await;
     services[6].change(json!({"paused": true})).await;
     services[7].add_budget(json!({"maxUnavailable": 0})).await;
-    let insisting = Service::of(&cluster, cluster.pod().mounting(&claim).annotated(REPLACE_FIRST, "true"), 1).await;
+    let insisting =
+        Service::of(&cluster, cluster.pod().mounting(&claim).annotated(REPLACE_FIRST, "true"), 1)
+            .await;
     let hurried = Service::of(&cluster, cluster.pod(), 1).await;
     cluster.node().labelled("zone", "a").create().await;
     cluster.cordon(&node).await;
@@ -88,17 +103,27 @@ async fn a_pod_that_cannot_be_replaced_safely_is_left_alone_and_why_says_so() {
         let line = why.stdout.lines().find(|line| line.contains(pod.name())).unwrap();
         assert!(line.contains("not replaced first, because") && line.contains(reason), "{line}");
         let refusal = hold_of(&cluster, pod).await;
-        assert_eq!(refusal.is_some_and(|it| it.contains("disruption budget") || panic!("{it}")), reason.starts_with("max"));
+        assert_eq!(
+            refusal.is_some_and(|it| it.contains("disruption budget") || panic!("{it}")),
+            reason.starts_with("max")
+        );
         assert_untouched(&cluster, pod);
     }
-    assert!(message(&cluster, &services[5].first[0], "AnnotationNotUnderstood").await.contains("Write true or false"));
+    assert!(
+        message(&cluster, &services[5].first[0], "AnnotationNotUnderstood")
+            .await
+            .contains("Write true or false")
+    );
     insisting.hand_over().await;
     insisting.assert_moves_unnoticed().await;
     let fleetlock = cluster.program("quay.io/poseidon/fleetlock:v0.4.0", &[]).await;
     assert_eq!(hold_for(fleetlock, &hurried.first[0]).await, None, "it never asks twice");
 
     let cluster = cluster.another_tenant().await;
-    cluster.kubectl(&["label", "namespace", cluster.namespace(), "unreplaced=true"]).await.success();
+    cluster
+        .kubectl(&["label", "namespace", cluster.namespace(), "unreplaced=true"])
+        .await
+        .success();
     let (web, _) = Service::cordoned(&cluster, cluster.pod(), json!({})).await;
     assert_eq!(hold_of(&cluster, &web.first[0]).await, None);
 }

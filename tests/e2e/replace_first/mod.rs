@@ -16,7 +16,9 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
-use lastcall_tests::{Cluster, Named, PodBuilder, START_SECONDS, eventually, from_json, unique, until};
+use lastcall_tests::{
+    Cluster, Named, PodBuilder, START_SECONDS, eventually, from_json, unique, until,
+};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -38,7 +40,8 @@ pub struct Service {
 
 fn serves(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|it| it.conditions.iter().flatten());
-    conditions.any(|it| it.type_ == "Ready" && it.status == "True") && pod.metadata.deletion_timestamp.is_none()
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+        && pod.metadata.deletion_timestamp.is_none()
 }
 
 fn controller(pod: &Pod) -> &str {
@@ -69,23 +72,30 @@ impl Service {
         Box::pin(Self::with(cluster, pod, json!({"replicas": replicas}))).await
     }
 
-    async fn with(cluster: &Cluster, pod: PodBuilder, spec: Value) -> Self {
+    pub async fn with(cluster: &Cluster, pod: PodBuilder, spec: Value) -> Self {
         let replicas = spec["replicas"].as_u64().map_or(1, |it| it.try_into().unwrap());
         let deployment = Box::pin(pod.starting_for(3600).deployment_with(spec)).await;
         let serving = Arc::new(Mutex::new((HashSet::new(), 0)));
         let own = watcher::Config::default().labels(&format!("app={}", deployment.name()));
         let seen = Arc::clone(&serving);
-        let watch = watcher(cluster.pods(), own).default_backoff().touched_objects().for_each(move |pod| {
-            let (pods, fewest) = &mut *seen.lock().unwrap();
-            if let Ok(pod) = pod {
-                pods.remove(pod.name());
-                pods.extend(serves(&pod).then(|| pod.name_any()));
-                *fewest = pods.len().min(*fewest);
-            }
-            async {}
-        });
+        let watch =
+            watcher(cluster.pods(), own).default_backoff().touched_objects().for_each(move |pod| {
+                let (pods, fewest) = &mut *seen.lock().unwrap();
+                if let Ok(pod) = pod {
+                    pods.remove(pod.name());
+                    pods.extend(serves(&pod).then(|| pod.name_any()));
+                    *fewest = pods.len().min(*fewest);
+                }
+                async {}
+            });
         let watch = AbortOnDropHandle::new(tokio::spawn(watch));
-        let mut service = Self { cluster: cluster.clone(), deployment, first: Vec::new(), serving, _watch: watch };
+        let mut service = Self {
+            cluster: cluster.clone(),
+            deployment,
+            first: Vec::new(),
+            serving,
+            _watch: watch,
+        };
         service.first = service.settles_at(replicas).await;
         service.serving.lock().unwrap().1 = replicas;
         service
@@ -138,14 +148,17 @@ impl Service {
     /// Lets every pod start, until it has just this many, each serving and with its `ReplicaSet`.
     pub async fn settles_at(&self, replicas: usize) -> Vec<Pod> {
         let is_settled = |pod: &Pod| {
-            serves(pod) && controller(pod) == "ReplicaSet" && !pod.labels().contains_key(BEING_REPLACED)
+            serves(pod)
+                && controller(pod) == "ReplicaSet"
+                && !pod.labels().contains_key(BEING_REPLACED)
         };
         eventually(&format!("it has exactly {replicas} pods"), || async {
             let pods = self.pods().await;
             for pod in &pods {
                 self.let_start(pod).await;
             }
-            let is_seen = self.serving.lock().unwrap().0 == pods.iter().map(ResourceExt::name_any).collect();
+            let is_seen =
+                self.serving.lock().unwrap().0 == pods.iter().map(ResourceExt::name_any).collect();
             (pods.len() == replicas && pods.iter().all(is_settled) && is_seen).then_some(pods)
         })
         .await
@@ -158,27 +171,37 @@ impl Service {
     /// In the end it has as many pods as it began with, all new, and it never had fewer.
     pub async fn assert_moves_unnoticed(&self) {
         for pod in self.settles_at(self.first.len()).await {
-            assert!(self.first.iter().all(|old| old.uid() != pod.uid()), "{} has stayed", pod.name());
+            assert!(
+                self.first.iter().all(|old| old.uid() != pod.uid()),
+                "{} has stayed",
+                pod.name()
+            );
         }
         assert_eq!(self.fewest(), self.first.len());
     }
 
     async fn until_gone(&self, pod: &Pod) {
-        until("the old pod has gone", || async { self.cluster.current_pod(pod).await.is_none() }).await;
+        until("the old pod has gone", || async { self.cluster.current_pod(pod).await.is_none() })
+            .await;
     }
 
     async fn change(&self, spec: Value) {
-        let deployments = Api::<Deployment>::namespaced(self.cluster.client(), self.cluster.namespace());
+        let deployments =
+            Api::<Deployment>::namespaced(self.cluster.client(), self.cluster.namespace());
         let patch = Patch::Merge(json!({"spec": spec}));
         deployments.patch(self.deployment.name(), &PatchParams::default(), &patch).await.unwrap();
     }
 
-    async fn add_budget(&self, mut spec: Value) {
-        let (api, name) = (Api::namespaced(self.cluster.client(), self.cluster.namespace()), unique("budget"));
+    pub async fn add_budget(&self, mut spec: Value) {
+        let (api, name) =
+            (Api::namespaced(self.cluster.client(), self.cluster.namespace()), unique("budget"));
         spec["selector"] = json!({"matchLabels": {"app": self.deployment.name()}});
-        let budget: PodDisruptionBudget = from_json(json!({"metadata": {"name": name}, "spec": spec}));
+        let budget: PodDisruptionBudget =
+            from_json(json!({"metadata": {"name": name}, "spec": spec}));
         api.create(&PostParams::default(), &budget).await.unwrap();
-        let is_counted = || async { api.get(&name).await.unwrap().status.is_some_and(|it| it.current_healthy > 0) };
+        let is_counted = || async {
+            api.get(&name).await.unwrap().status.is_some_and(|it| it.current_healthy > 0)
+        };
         until("the budget is counted", is_counted).await;
     }
 }

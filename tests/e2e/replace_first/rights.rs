@@ -18,12 +18,17 @@ async fn its_rights_come_with_it_and_the_admission_policy_confines_them() {
         json!({"verb": "get", "group": "apps", "resource": "deployments"}),
         json!({"verb": "list", "group": "policy", "resource": "poddisruptionbudgets"}),
     ] {
-        assert!(!plain.is_allowed(ACCOUNT, right.clone()).await && cluster.is_allowed(ACCOUNT, right).await);
+        assert!(
+            !plain.is_allowed(ACCOUNT, right.clone()).await
+                && cluster.is_allowed(ACCOUNT, right).await
+        );
     }
     let doctor = cluster.lastcall(&["doctor", "-ojson"]).await.json();
     assert!(findings(&doctor, "replace-first", "ok").contains("up to 5m"), "{doctor:#}");
     if cluster.minor_version() < 30 {
-        return assert!(findings(&doctor, "admission-policy", "warning").contains("its image included"));
+        return assert!(
+            findings(&doctor, "admission-policy", "warning").contains("its image included")
+        );
     }
     let node = cluster.add_node().await;
     let protected = cluster.pod().annotated("karpenter.sh/do-not-disrupt", "true");
@@ -46,12 +51,29 @@ async fn its_rights_come_with_it_and_the_admission_policy_confines_them() {
         (&pod, with("labels", BEING_REPLACED, None), Some("the owners")),
         (&pod, with("labels", "app", Some("other")), Some("its own label")),
         (&pod, json!({"metadata": {"labels": {BEING_REPLACED: "true"}}}), Some("its own label")),
-        (&pod, with("annotations", "karpenter.sh/do-not-disrupt", None), Some("its own annotation")),
+        (
+            &pod,
+            with("annotations", "karpenter.sh/do-not-disrupt", None),
+            Some("its own annotation"),
+        ),
         (&pod, with("annotations", "sidecar", Some("on")), Some("its own annotation")),
-        (&format!("node/{}", node.name()), json!({"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}}), Some("the spec")),
+        (
+            &format!("node/{}", node.name()),
+            json!({"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}}),
+            Some("the spec"),
+        ),
     ] {
         let (patch, account) = (patch.to_string(), format!("--as={ACCOUNT}"));
-        let arguments = ["patch", object, "-n", cluster.namespace(), "--dry-run=server", "-p", &patch, &account];
+        let arguments = [
+            "patch",
+            object,
+            "-n",
+            cluster.namespace(),
+            "--dry-run=server",
+            "-p",
+            &patch,
+            &account,
+        ];
         let answer = cluster.kubectl(&arguments).await;
         match refusal {
             Some(reason) => assert!(answer.stderr.contains(reason), "{patch}: {answer:?}"),
@@ -67,7 +89,10 @@ async fn an_eviction_passes_if_another_webhook_refuses_the_hand_over() {
     let old = &web.first[0];
     let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]});
     let _webhook = cluster.add_webhook(rule, |_| async { false }).await;
-    lastcall_tests::until("it refuses", || async { web.annotate(old, "probe", "1").await.is_err() }).await;
+    lastcall_tests::until("it refuses", || async {
+        web.annotate(old, "probe", "1").await.is_err()
+    })
+    .await;
 
     assert_eq!(hold_of(&cluster, old).await, None);
 }

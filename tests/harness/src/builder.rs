@@ -86,7 +86,8 @@ impl Cluster {
     /// labelled `audited` are in audit mode, and namespaces labelled `unreplaced` are left out.
     pub async fn shared_replacing_first() -> Self {
         static SHARED: Shared = Shared::new();
-        let selector = json!({"matchExpressions": [{"key": "unreplaced", "operator": "DoesNotExist"}]});
+        let selector =
+            json!({"matchExpressions": [{"key": "unreplaced", "operator": "DoesNotExist"}]});
         let replace_first = json!({"enabled": true, "namespaceSelector": selector});
         let values = json!({"replaceFirst": replace_first, "letFinish": {"enabled": true}, "enforceOn": "!audited"});
         let builder = Self::builder().controller_manager().kubelets().audit_log();
@@ -191,7 +192,9 @@ impl ClusterBuilder {
     /// Runs the real controllers of workloads and disruption budgets, and both garbage collectors.
     /// Those delete a pod whose owner or node does not exist.
     pub fn controller_manager(self) -> Self {
-        self.controllers("deployment,replicaset,statefulset,job,daemonset,disruption,garbagecollector,podgc")
+        self.controllers(
+            "deployment,replicaset,statefulset,job,daemonset,disruption,garbagecollector,podgc",
+        )
     }
 
     /// Runs only these controllers.

@@ -67,7 +67,11 @@ fn fate(config: &Config, way: &Way, pod: &Pod, is_late: bool) -> &'static str {
     let around = Around { arrival: is_late.then_some(Arrival::Binding), ..Around::default() };
     match outlook(config, &departure, pod, around, now) {
         Outlook::KeptOff => "kept off",
-        Outlook::Evicted(_) if by_departure(config, &departure, pod, around.namespace, now).is_ok() => "replaced first",
+        Outlook::Evicted(_)
+            if by_departure(config, &departure, pod, around.namespace, now).is_ok() =>
+        {
+            "replaced first"
+        }
         Outlook::Evicted(_) => "evicted",
         Outlook::WaitedFor(_) => "finishes",
         Outlook::Dies(_) => "**dies**",

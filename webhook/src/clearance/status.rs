@@ -134,14 +134,13 @@ fn explain(member: &SharedMember, spec: &NodeClearanceSpec, finding: &Finding) -
 
 fn unproven(shortfall: &Shortfall) -> (Reason, String) {
     match shortfall {
-        Shortfall::AcksMissing(members) => unknown(
-            Reason::AcksMissing,
-            &format!("no acknowledgement from member {}", members.join(", ")),
-        ),
+        Shortfall::AcksMissing(members) => {
+            unknown(Reason::AcksMissing, &format!("no answer from replica {}", members.join(", ")))
+        }
         Shortfall::MayHaveMissed(members) => unknown(
             Reason::AcksMissing,
             &format!(
-                "member {} may have missed a placement, and cannot vouch until that can no longer be stored",
+                "replica {} was overloaded, and may have missed a pod that is on its way to the node",
                 members.join(", ")
             ),
         ),
@@ -150,15 +149,15 @@ fn unproven(shortfall: &Shortfall) -> (Reason, String) {
             &format!("clearance {name} of this node cannot be read, and has to be deleted"),
         ),
         Shortfall::NotAMember => {
-            unknown(Reason::AcksMissing, "the member that answered has lost its Lease")
+            unknown(Reason::AcksMissing, "the replica that answered has lost its Lease")
         }
         Shortfall::NotWarm => unknown(
             Reason::NotWarm,
-            "lastcall is not warm: its canary has not passed for a whole commit bound",
+            "lastcall has just started, or the API server has lately failed to call it",
         ),
         Shortfall::RulesDiffer => unknown(
             Reason::RulesDiffer,
-            "members disagree on which pods are workload, as they may during an upgrade",
+            "replicas disagree on which pods are workload, as they may during an upgrade",
         ),
     }
 }

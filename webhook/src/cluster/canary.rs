@@ -33,7 +33,8 @@ impl Canary {
         lock(&self.error).clone()
     }
 
-    pub async fn run(self: Arc<Self>, shutdown: Shutdown) -> Infallible {
+    /// `is_asked` is told whenever a canary shows whether the API server calls lastcall.
+    pub async fn run(self: Arc<Self>, shutdown: Shutdown, is_asked: impl Fn(bool)) -> Infallible {
         let (interval, longest_gap) =
             self.member.with(|member, _| (member.warmth.interval(), member.warmth.longest_gap()));
         // On a first install the Service has no ready replica yet, so early failures are no news.
@@ -41,8 +42,14 @@ impl Canary {
         let (mut was_warm, mut has_passed, mut reported) = (false, false, false);
         loop {
             let sent = self.member.moment();
-            let failure =
-                within(longest_gap, self.send()).await.err().map(|error| error.to_string());
+            let failure = match within(longest_gap, self.send()).await.inspect(|it| is_asked(*it)) {
+                Ok(true) => None,
+                Ok(false) => Some(format!(
+                    "the API server did not ask lastcall about a binding in namespace {}",
+                    self.namespace
+                )),
+                Err(error) => Some(error.to_string()),
+            };
             let warm = self.member.with(|member, now| {
                 match failure {
                     None => member.warmth.canary_passed(sent, now.moment),
@@ -60,13 +67,13 @@ impl Canary {
                     reported = true;
                     warn!(
                         error,
-                        "not protecting: the canary failed; run `kubectl lastcall doctor`"
+                        "not protecting: the API server does not call lastcall about pods; run `kubectl lastcall doctor`"
                     );
                 }
                 Some(_) => {}
             }
             if warm && !was_warm {
-                info!("protecting: the canary has passed for a whole commit bound");
+                info!("protecting: the API server calls lastcall about pods");
             }
             was_warm = warm;
             *lock(&self.error) = failure;
@@ -77,7 +84,7 @@ impl Canary {
         }
     }
 
-    async fn send(&self) -> Result<(), ApiError> {
+    async fn send(&self) -> Result<bool, ApiError> {
         let pods = resource::<v1::Pod>(Some(&self.namespace));
         let dry_run = PostParams { dry_run: true, ..PostParams::default() };
         let call = pods.create_subresource(
@@ -87,12 +94,9 @@ impl Canary {
             json(&canary_binding_to(&self.node))?,
         );
         match self.lane.call::<IgnoredAny>(call).await {
-            Err(ApiError::Refused(status)) if status.message.contains(CANARY_MESSAGE) => Ok(()),
+            Err(ApiError::Refused(status)) if status.message.contains(CANARY_MESSAGE) => Ok(true),
             Err(error) if !error.is_not_found() => Err(error),
-            _ => Err(ApiError::Broken(format!(
-                "the API server did not ask lastcall about a binding in namespace {}",
-                self.namespace
-            ))),
+            _ => Ok(false),
         }
     }
 }

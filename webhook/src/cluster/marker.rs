@@ -66,7 +66,7 @@ impl Marker {
     }
 
     pub async fn run(self: Arc<Self>) -> Infallible {
-        let mut outage = Outage::of("stamp and label nodes");
+        let mut outage = Outage::of("annotate and label nodes");
         let (mut noticed, mut not_before) = (HashMap::new(), HashMap::new());
         loop {
             let (now, role) = (Instant::now(), self.roster.role());

@@ -42,7 +42,10 @@ impl Namespaces {
     pub fn of(&self, pod: &Pod) -> Namespace {
         let name = &pod.metadata.namespace;
         let exempt = self.config.exempt_namespaces.contains(name);
-        lock(&self.special).get(name).copied().unwrap_or(Namespace { exempt, ..Namespace::default() })
+        lock(&self.special)
+            .get(name)
+            .copied()
+            .unwrap_or(Namespace { exempt, ..Namespace::default() })
     }
 
     pub async fn follow(self: Arc<Self>, watcher: Watcher) -> Infallible {

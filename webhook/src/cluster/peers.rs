@@ -79,7 +79,7 @@ impl Roster {
         lane: Lane,
         own: watch::Receiver<Option<OwnLease>>,
     ) -> Infallible {
-        let mut outage = Outage::of("delete a dead member's Lease");
+        let mut outage = Outage::of("delete a dead replica's Lease");
         loop {
             sleep(REAP_INTERVAL).await;
             let own = own.borrow().clone().map(|held| held.name);
@@ -94,7 +94,10 @@ impl Roster {
                 Ok(()) => {
                     outage.worked();
                     lock(&self.watched).retain(|known| known != name);
-                    warn!(lease = name, "a member fell silent, and verdicts no longer wait for it");
+                    warn!(
+                        lease = name,
+                        "a replica fell silent, and verdicts no longer wait for it"
+                    );
                 }
                 // It is alive, and the watch is behind.
                 Err(error) if error.is_conflict() => {}

@@ -56,7 +56,8 @@ pub async fn duty(lane: &Lane, config: &Config, pod: &Pod) -> Duty {
 /// A strategic merge patch.
 pub async fn patch(lane: &Lane, pod: &Pod, patch: Value) -> Result<Pod, ApiError> {
     let pods = resource::<v1::Pod>(Some(&pod.metadata.namespace));
-    lane.call(pods.patch(&pod.metadata.name, &PatchParams::default(), &Patch::Strategic(patch))).await
+    lane.call(pods.patch(&pod.metadata.name, &PatchParams::default(), &Patch::Strategic(patch)))
+        .await
 }
 
 /// Never a namesake of the pod, and with a version, only that one.

@@ -66,16 +66,17 @@ impl Departures {
         lock(&self.tasks).get(node).cloned()
     }
 
-    /// A pod that is created and deleted unseen would hold its node's termination for a commit
+    /// Every replica follows a node on which any of them holds something, so each knows how that
+    /// ends. A pod that is created and deleted unseen would hold its node's termination for a commit
     /// bound, so such a node is followed even before it is tainted.
     pub fn node_changed(self: &Arc<Self>, node: &str) {
+        let config = &self.member.config;
         let is_due = self.member.with(|member, now| {
-            let is_deleting = member.nodes.get(node).is_some_and(|it| it.deleting);
-            let departure = is_deleting.then(|| member.nodes.departure(node, now.wall)).flatten();
-            departure.is_some_and(|it| {
-                let is_gated =
-                    it.with_enforcement(true).is_gated_at_termination(&self.member.config);
-                (is_gated && !it.is_let_go()) || member.ledger.has_creation_on(node)
+            member.nodes.departure(node, now.wall).is_some_and(|it| {
+                let is_gated = it.with_enforcement(true).is_gated_at_termination(config);
+                (config.gates.holds_evictions() && it.is_draining())
+                    || (it.is_deleting()
+                        && ((is_gated && !it.is_let_go()) || member.ledger.has_creation_on(node)))
             })
         });
         let task = if is_due { Some(self.follow(node)) } else { self.task(node) };

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use lastcall_api::{Fate, Happening, RecordEntry, RecordedPod};
 use lastcall_rules::Departure;
 use lastcall_rules::departures::fate::PodOutcome;
+use lastcall_rules::departures::loss::Cause;
 use lastcall_rules::departures::story::Hold;
 use lastcall_rules::departures::tracker::News;
 use lastcall_rules::protocol::verdict::PodList;
@@ -30,6 +31,10 @@ pub fn report(task: &Task, departure: &Departure, news: Vec<News>) {
             (Some(PodOutcome::Evicted), _) => {
                 (Happening::PodEvicted, format!("the pod was evicted from node {node}"))
             }
+            (Some(PodOutcome::Lost), _) => (
+                Happening::PodLost,
+                format!("the job died when the machine of node {node} went down"),
+            ),
             (Some(PodOutcome::Finished), _) if story.is_held() => {
                 (Happening::JobFinished, format!("the job finished on node {node}"))
             }
@@ -40,9 +45,13 @@ pub fn report(task: &Task, departure: &Departure, news: Vec<News>) {
             latest = latest.max(story.until);
         }
         let (prediction, saved) = (story.prediction, story.is_saved(outcome));
-        let fate = Fate { outcome, ended_by, prediction, saved, cause: None };
+        let cause = (outcome == Some(PodOutcome::Lost)).then_some(Cause::Interrupted);
+        let work_seconds = story.work.filter(|_| saved);
+        let fate = Fate { outcome, ended_by, cause, prediction, saved, work_seconds };
         let entry = RecordEntry {
             advisory: prediction.is_some(),
+            first: story.since.filter(|_| outcome.is_some()),
+            cause,
             requester: story.requester,
             taint: departure.taint().map(|taint| taint.key.clone()),
             until: story.hold.and(story.until),

@@ -211,7 +211,8 @@ impl Task {
                 return Ok(false);
             }
             if let Some((pod, departure)) = read.zip(self.departure()) {
-                let ruling = replacements.begin(pod, &departure, false, Instant::now() + CHECKED_WITHIN);
+                let ruling =
+                    replacements.begin(pod, &departure, false, Instant::now() + CHECKED_WITHIN);
                 if matches!(ruling.await, Ruling::HandedOver(..) | Ruling::Unchecked(_)) {
                     self.tracker().put_off(&planned, Timestamp::now());
                     return Ok(false);

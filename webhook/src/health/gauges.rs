@@ -5,9 +5,12 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::Health;
 use crate::recorder::metrics::Reading;
 
-pub fn read(health: &Health) -> Vec<Reading> {
-    let count = |count: usize| f64::from(u32::try_from(count).unwrap_or(u32::MAX));
-    let mut gauges = health.member.with(|member, now| {
+fn count(count: usize) -> f64 {
+    f64::from(u32::try_from(count).unwrap_or(u32::MAX))
+}
+
+fn of_nodes_and_placements(health: &Health) -> Vec<Reading> {
+    health.member.with(|member, now| {
         let (wall, now) = (now.wall, now.moment);
         vec![
             (
@@ -32,7 +35,7 @@ pub fn read(health: &Health) -> Vec<Reading> {
             ),
             (
                 "unreadable_stamps",
-                "Nodes that are parked because their stamp cannot be read",
+                "Nodes that are not guarded because their annotation lastcall.internal/closing cannot be read",
                 count(member.nodes.with_unreadable_stamps(wall).count()),
             ),
             (
@@ -41,16 +44,28 @@ pub fn read(health: &Health) -> Vec<Reading> {
                 count(member.nodes.unseen_terminations().len()),
             ),
         ]
-    });
+    })
+}
+
+pub fn read(health: &Health) -> Vec<Reading> {
+    let mut gauges = of_nodes_and_placements(health);
     let streaks = &health.recorder.streaks;
     let members = health.roster.watched().len();
     let unplaced = health.unplaced.longest(health.member.moment());
     let longest_wait = Duration::from_secs(unplaced.first().map_or(0, |pod| pod.seconds));
     let (being_replaced, left_over) = health.departures.replacements.counts();
     gauges.extend([
-        ("pods_being_replaced", "Pods that serve on until their replacement is available", count(being_replaced)),
-        ("hand_overs_left_over", "Of those, the ones that no replica is bringing to an end", count(left_over)),
-        ("protecting", "1 while this member can give verdicts", health.problem().is_none().into()),
+        (
+            "pods_being_replaced",
+            "Pods that serve on until their replacement is available",
+            count(being_replaced),
+        ),
+        (
+            "hand_overs_left_over",
+            "Of those, the ones that no replica is bringing to an end",
+            count(left_over),
+        ),
+        ("protecting", "1 while this replica can give verdicts", health.problem().is_none().into()),
         (
             "unreadable_clearances",
             "Stored clearances that cannot be read",
@@ -64,7 +79,7 @@ pub fn read(health: &Health) -> Vec<Reading> {
         ("held_jobs", "Jobs that are waited for now", count(health.departures.waiting().0)),
         (
             "marking_failing",
-            "1 while nodes cannot be stamped or labelled",
+            "1 while nodes cannot be annotated or labelled",
             health.marker.error().is_some().into(),
         ),
         (
@@ -72,7 +87,7 @@ pub fn read(health: &Health) -> Vec<Reading> {
             "1 if evictions wait while no replica answers",
             health.member.config.holds_unchecked_evictions("").into(),
         ),
-        ("members", "Members that hold a Lease", count(members)),
+        ("members", "Replicas that hold a Lease", count(members)),
         (
             "pending_clearances",
             "Clearances without a verdict",

@@ -45,20 +45,20 @@ impl Health {
             if !member.may_allow(now.moment) {
                 Some("it does not hold its Lease, or has not loaded the clearances and nodes")
             } else if !member.warmth.is_warm(now.moment) {
-                Some("its canary has not passed for a whole commit bound")
+                Some("it has just started, or the API server has lately failed to call it")
             } else {
-                member.may_have_missed(now.moment).then_some(
-                    "it could not note a placement: it turned a review away, or its ledger is full",
-                )
+                member
+                    .may_have_missed(now.moment)
+                    .then_some("it may have missed a pod, because it was overloaded")
             }
         });
         let watch_error = || self.clearances.watch_error(self.member.moment());
         let cause = (own.map(str::to_owned))
             .or_else(|| watch_error().map(|error| format!("it cannot watch clearances: {error}")))
             .or_else(|| {
-                self.roster
-                    .silent()
-                    .map(|peer| format!("verdicts wait for member {peer}, which has fallen silent"))
+                self.roster.silent().map(|peer| {
+                    format!("verdicts wait for replica {peer}, which has fallen silent")
+                })
             });
         self.member.with(|member, now| {
             if cause.is_some() {

@@ -19,7 +19,7 @@ use crate::cluster::pods;
 use crate::sync::lock;
 
 const MAX_WAITING: usize = 1000;
-/// The pods of any further verdict in one round are judged unread.
+/// Further verdicts wait for the next round.
 const READS_A_ROUND: usize = 40;
 const READ_DEADLINE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_secs(1);
@@ -59,14 +59,31 @@ impl Aborts {
         }
     }
 
-    /// The entries of those that are waiting.
+    /// Whether any has yet to be judged.
+    pub fn has_any(&self) -> bool {
+        !lock(&self.waiting).is_empty()
+    }
+
+    /// The entries of the first ones that are waiting. A pod that cannot be read was not saved.
     pub async fn judge(&self, lane: &Lane, config: &Config) -> Vec<RecordEntry> {
-        let aborts = std::mem::take(&mut *lock(&self.waiting));
+        let aborts: Vec<_> = {
+            let (mut waiting, mut reads) = (lock(&self.waiting), 0);
+            let fits = |abort: &&Abort| {
+                let before = reads;
+                reads += abort.entry.pods.len();
+                before < READS_A_ROUND
+            };
+            let count = waiting.iter().take_while(fits).count();
+            if count < waiting.len() {
+                self.pushed.notify_one();
+            }
+            waiting.drain(..count).collect()
+        };
         let named = aborts.iter().flat_map(|abort| &abort.entry.pods).map(PodId::from);
         let read = |id: PodId| async move {
             timeout(READ_DEADLINE, pods::read(lane, &id)).await.ok()?.ok()?
         };
-        let reads: Vec<_> = named.take(READS_A_ROUND).map(read).collect();
+        let reads: Vec<_> = named.map(read).collect();
         let mut read = join_all(reads).await.into_iter();
         let judge = |Abort { mut entry, missed }| {
             let taint = entry.taint.clone().map(|key| Taint {
@@ -77,16 +94,21 @@ impl Aborts {
             let (way, now) = (taint.map_or(Way::Cordon, Way::Taint), Timestamp::now());
             let departure = Departure::new(config, Sources::beginning(&Node::default(), way), now);
             for (named, is_missed) in entry.pods.iter_mut().zip(missed) {
-                let pod: Pod = read.next().flatten().unwrap_or_default();
+                let pod = read.next().flatten();
+                let harm =
+                    |pod| Harm::foreseen(config, &departure, pod, Some(Arrival::Binding), now);
+                let saved = pod
+                    .as_ref()
+                    .filter(|pod| is_missed && harm(pod).is_averted_by(PodOutcome::Stayed));
                 let fate = (entry.kind == Happening::ScaleDownAborted).then(|| Fate {
                     outcome: (!entry.advisory).then_some(PodOutcome::Stayed),
                     prediction: entry.advisory.then_some(Prediction::Stays),
-                    saved: is_missed
-                        && Harm::foreseen(config, &departure, &pod, Some(Arrival::Binding), now)
-                            .is_averted_by(PodOutcome::Stayed),
+                    saved: saved.is_some(),
+                    work_seconds: saved.and_then(|pod| pod.work_done_at(now)),
                     ..Fate::default()
                 });
-                *named = RecordedPod { owner: pod.owner(), fate, ..named.clone() };
+                *named =
+                    RecordedPod { owner: pod.as_ref().and_then(Pod::owner), fate, ..named.clone() };
             }
             entry
         };

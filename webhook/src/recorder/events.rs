@@ -14,8 +14,8 @@ use lastcall_api::{
     EVENT_ADVISORY_ANNOTATION, EVENT_CLEARANCE_ANNOTATION, EVENT_LABEL, EVENT_NODE_ANNOTATION,
     EVENT_UNTIL_ANNOTATION,
 };
-use lastcall_rules::{Moment, PodId};
 use lastcall_rules::text::is_object_name;
+use lastcall_rules::{Moment, PodId};
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use prometheus_client::metrics::counter::Counter;

@@ -53,6 +53,7 @@ pub struct Metrics {
     pub clearances_revoked: Counter,
     pub pods_saved: Counter,
     pub jobs_finished: Counter,
+    pub job_seconds_saved: Counter,
     pub jobs_evicted_at_limit: Counter,
     pub node_hold_seconds: Counter,
     pub events_written: Counter,
@@ -105,6 +106,7 @@ impl Metrics {
             clearances_revoked: Counter::default(),
             pods_saved: Counter::default(),
             jobs_finished: Counter::default(),
+            job_seconds_saved: Counter::default(),
             jobs_evicted_at_limit: Counter::default(),
             node_hold_seconds: Counter::default(),
             events_written: Counter::default(),
@@ -182,15 +184,15 @@ impl Metrics {
         let r = &mut registry;
         add(r, "admissions", "Reviews answered", &self.admissions);
         add(r, "admission_duration_seconds", "Time to decide a review", &self.admission_seconds);
-        add(r, "verdicts", "Verdicts that this member wrote", &self.verdicts);
+        add(r, "verdicts", "Verdicts that this replica wrote", &self.verdicts);
         add(r, "verdict_duration_seconds", "Time to those verdicts", &self.verdict_seconds);
         add(
             r,
             "pods_lost",
-            "Workload pods on deleted nodes; one member counts each",
+            "Workload pods on deleted nodes; one replica counts each",
             &self.pods_lost,
         );
-        add(r, "nodes_removed", "Nodes deleted; every member counts each", &self.nodes_removed);
+        add(r, "nodes_removed", "Nodes deleted; every replica counts each", &self.nodes_removed);
         add(
             r,
             "clearances_revoked",
@@ -217,7 +219,18 @@ impl Metrics {
             "Time for which nodes waited for jobs and replacements",
             &self.node_hold_seconds,
         );
-        add(r, "hand_overs", "Hand-overs that have ended; one member counts each", &self.hand_overs);
+        add(
+            r,
+            "job_seconds_saved",
+            "How long the jobs that were saved had run by then",
+            &self.job_seconds_saved,
+        );
+        add(
+            r,
+            "hand_overs",
+            "Hand-overs that have ended; one replica counts each",
+            &self.hand_overs,
+        );
         add(r, "events_written", "Writes to the events API", &self.events_written);
         add(r, "events_dropped", "Occurrences that no event records", &self.events_dropped);
         add(r, "requests_refused", "Requests turned away undecided", &self.refusals.0);

@@ -43,7 +43,7 @@ pub struct Recorder {
     pub record: Record,
     pub streaks: Streaks,
     aborts: Aborts,
-    outcomes: Outcomes,
+    pub outcomes: Outcomes,
 }
 
 /// A gate's answer to one review.
@@ -124,6 +124,9 @@ impl Recorder {
     pub async fn flush(&self, member: &SharedMember, lane: &Lane) {
         for entry in self.aborts.judge(lane, &member.config).await {
             self.ended(entry);
+        }
+        if self.aborts.has_any() {
+            self.record.missed_something();
         }
         tokio::join!(self.events.flushed(), self.record.close(lane));
     }

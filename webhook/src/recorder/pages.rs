@@ -16,6 +16,7 @@ const RETRY_GAP: SignedDuration = SignedDuration::from_mins(10);
 /// A replica that has not looked for this long may have missed something.
 const BLIND_AFTER: SignedDuration = SignedDuration::from_secs(3);
 
+#[expect(clippy::struct_excessive_bools, reason = "independent facts, not a state machine")]
 pub struct Pages {
     full: VecDeque<RecordPage>,
     current: RecordPage,
@@ -23,12 +24,26 @@ pub struct Pages {
     has_news: bool,
     has_looked: bool,
     is_blind: bool,
+    /// When the API server was last seen to call lastcall.
+    asked: Option<Timestamp>,
+    is_unasked: bool,
+    has_gap: bool,
 }
 
 impl Pages {
     pub fn new(first: RecordPage) -> Self {
         let (full, current) = (VecDeque::new(), first);
-        Self { full, current, weight: 0, has_news: true, has_looked: false, is_blind: false }
+        Self {
+            full,
+            current,
+            weight: 0,
+            has_news: true,
+            has_looked: false,
+            is_blind: false,
+            asked: None,
+            is_unasked: false,
+            has_gap: false,
+        }
     }
 
     pub fn add(&mut self, entry: RecordEntry) {
@@ -66,12 +81,14 @@ impl Pages {
     /// The replica can see now. No page covers a time in which it could not, so after one a new
     /// page begins, and this says true.
     pub fn looked(&mut self, now: Timestamp) -> bool {
-        if self.is_blind {
+        if self.is_blind || self.is_unasked {
             return false;
         }
-        let was_blind = now.duration_since(self.current.until) > BLIND_AFTER;
+        let was_blind = std::mem::take(&mut self.has_gap)
+            || now.duration_since(self.current.until) > BLIND_AFTER;
         if !std::mem::replace(&mut self.has_looked, true) {
-            (self.current.from, self.has_news) = (now, true);
+            let first = self.current.entries.first().map(|it| it.first.unwrap_or(it.time));
+            (self.current.from, self.has_news) = (first.unwrap_or(now), true);
         } else if was_blind && !self.turn(now) {
             self.current.incomplete = true;
         }
@@ -85,8 +102,26 @@ impl Pages {
     /// Readers take a running replica's open page to cover the present, so a blind one closes it.
     pub fn set_blind(&mut self, is_blind: bool) {
         if std::mem::replace(&mut self.is_blind, is_blind) != is_blind {
-            (self.current.closed, self.has_news) = (is_blind, true);
+            (self.current.closed, self.has_news) = (is_blind || self.is_unasked, true);
         }
+    }
+
+    /// The same for one that the API server passes over, as after break glass. Says if that is news.
+    pub fn set_asked(&mut self, is_asked: bool, now: Timestamp) -> bool {
+        let is_news = std::mem::replace(&mut self.is_unasked, !is_asked) == is_asked;
+        match self.asked {
+            _ if is_asked => self.asked = Some(now),
+            Some(last) => {
+                (self.current.until, self.has_gap) =
+                    (self.current.until.min(last).max(self.current.from), true);
+            }
+            // It has yet to begin.
+            None => self.has_looked = false,
+        }
+        if is_news {
+            (self.current.closed, self.has_news) = (self.is_blind || !is_asked, true);
+        }
+        is_news
     }
 
     /// Something that has just happened will not be on record.
@@ -191,6 +226,19 @@ mod tests {
         let sizes: Vec<_> = written(&mut pages).iter().map(|p| p.entries.len()).collect();
 
         assert_eq!(sizes, [250, 1]);
+    }
+
+    #[test]
+    fn no_page_covers_a_time_in_which_the_api_server_did_not_ask() {
+        let mut pages = Pages::new(RecordPage::default());
+        for second in 2..=30 {
+            let now = Timestamp::from_second(second).unwrap();
+            pages.set_asked(!matches!(second, 2..=4 | 20), now);
+            pages.looked(now);
+        }
+
+        let span = |page: &RecordPage| (page.from.as_second(), page.until.as_second());
+        assert_eq!(written(&mut pages).iter().map(span).collect::<Vec<_>>(), [(5, 19), (21, 30)]);
     }
 
     #[test]

@@ -120,9 +120,10 @@ impl Event {
             }
             EventReason::ScaleDownCleared | EventReason::ReplacementStarted => Class::Routine,
             EventReason::PodLost => Class::LostPod,
-            EventReason::PodSaved | EventReason::JobFinished | EventReason::JobEvictedAtLimit | EventReason::PodReplaced => {
-                Class::Counted
-            }
+            EventReason::PodSaved
+            | EventReason::JobFinished
+            | EventReason::JobEvictedAtLimit
+            | EventReason::PodReplaced => Class::Counted,
             _ => Class::Important,
         }
     }

@@ -48,7 +48,13 @@ fn records() -> Request {
 impl Record {
     pub fn new(sees_evictions: bool) -> Self {
         let (writer, now) = (format!("{:016x}", rand::random::<u64>()), Timestamp::now());
-        let first = RecordPage { from: now, until: now, sees_evictions, ..RecordPage::default() };
+        let first = RecordPage {
+            from: now,
+            until: now,
+            sees_evictions,
+            has_durations: true,
+            ..RecordPage::default()
+        };
         Self {
             pages: Mutex::new(Pages::new(RecordPage { writer: writer.clone(), ..first })),
             writer,
@@ -86,7 +92,13 @@ impl Record {
         lock(&self.pages).set_blind(is_blind);
     }
 
-    /// Covers the time for as long as this replica runs, holds its Lease and sees the nodes.
+    pub fn set_asked(&self, is_asked: bool) {
+        if lock(&self.pages).set_asked(is_asked, Timestamp::now()) {
+            self.has_gap.notify_one();
+        }
+    }
+
+    /// Covers the time in which this replica runs, holds its Lease, sees the nodes and is asked.
     pub async fn look(&self, member: &SharedMember) -> Infallible {
         loop {
             if member.with(|member, now| member.may_allow(now.moment))

@@ -53,12 +53,20 @@ impl Replacements {
     /// Whether the pod's eviction is to wait, although it could not be checked.
     pub fn holds_unchecked(&self, id: &PodId) -> bool {
         let first = || self.memory.unchecked.get_with(id.to_string(), Instant::now);
-        self.acts() && self.member.config.may_hold_unchecked(&id.namespace) && first().elapsed() < UNCHECKED_FOR
+        self.acts()
+            && self.member.config.may_hold_unchecked(&id.namespace)
+            && first().elapsed() < UNCHECKED_FOR
     }
 
     /// `pod` is a whole, live reading. The check goes on after `deadline`, so a drain of many pods
     /// makes progress between its retries.
-    pub async fn begin(self: &Arc<Self>, pod: Pod, departure: &Departure, dry_run: bool, deadline: Instant) -> Ruling {
+    pub async fn begin(
+        self: &Arc<Self>,
+        pod: Pod,
+        departure: &Departure,
+        dry_run: bool,
+        deadline: Instant,
+    ) -> Ruling {
         if self.leaves_alone(departure, &pod) {
             return Ruling::Passes(None);
         }
@@ -88,7 +96,11 @@ impl Replacements {
         if may_pass_later && departure.is_enforced() && !dry_run && self.holds_unchecked(&id) {
             return Ruling::Unchecked(why);
         }
-        warn!(pod = id.to_string(), error = why, "could not replace a pod first, so its eviction passes");
+        warn!(
+            pod = id.to_string(),
+            error = why,
+            "could not replace a pod first, so its eviction passes"
+        );
         Ruling::Passes(Some(format!("lastcall could not replace pod {id} first: {why}")))
     }
 
@@ -99,7 +111,9 @@ impl Replacements {
             nodes.read(name),
             deployment(lane, &pod.metadata.namespace, pod.deployment().unwrap_or_default()),
         )?;
-        let Some((node, deployment)) = node.zip(deployment) else { return Ok(Ruling::Passes(None)) };
+        let Some((node, deployment)) = node.zip(deployment) else {
+            return Ok(Ruling::Passes(None));
+        };
         if by_deployment(pod, &deployment, Ties::default()).is_err() {
             return Ok(Ruling::Passes(None));
         }
@@ -109,14 +123,20 @@ impl Replacements {
         {
             return Ok(Ruling::Passes(None));
         }
-        let (claim, budget) = tokio::try_join!(volumes::has_claim_for_one_node(lane, pod), self.is_asked_for_first(pod))?;
+        let (claim, budget) = tokio::try_join!(
+            volumes::has_claim_for_one_node(lane, pod),
+            self.is_asked_for_first(pod)
+        )?;
         let now = Timestamp::now();
-        let departure = self.member.with(|member, _| member.nodes.departure_as(name, Newer::node(&node), now));
+        let departure =
+            self.member.with(|member, _| member.nodes.departure_as(name, Newer::node(&node), now));
         let until = departure.as_ref().and_then(|departure| {
             by_deployment(pod, &deployment, Ties { claim, budget }).ok()?;
             by_departure(config, departure, pod, self.namespaces.of(pod), now).ok()
         });
-        let Some((departure, until)) = departure.zip(until) else { return Ok(Ruling::Passes(None)) };
+        let Some((departure, until)) = departure.zip(until) else {
+            return Ok(Ruling::Passes(None));
+        };
         if dry_run || !departure.is_enforced() {
             if !dry_run {
                 news::would_start(&self.recorder, pod, &deployment);
@@ -126,7 +146,8 @@ impl Replacements {
         if self.counts().0 >= MOST_FOLLOWED / 2 {
             return Err(ApiError::Broken("too many pods are being replaced at once".to_owned()));
         }
-        let heeded: Vec<_> = departure.remover().opt_outs.iter().map(|it| it.annotation()).collect();
+        let heeded: Vec<_> =
+            departure.remover().opt_outs.iter().map(|it| it.annotation()).collect();
         let patch = pod.handing_over(&deployment, (now, until), &heeded);
         let pod = Arc::new(pods::patch(lane, pod, patch).await?.slimmed());
         self.observe(Arc::clone(&pod));
@@ -151,14 +172,21 @@ impl Replacements {
 
     /// Whether a budget with `maxUnavailable: 0` covers the pod.
     async fn is_asked_for_first(&self, pod: &Pod) -> Result<bool, ApiError> {
-        let (lane, namespace, mut budgets) = (&self.beginning, Some(&*pod.metadata.namespace), Vec::new());
+        let (lane, namespace, mut budgets) =
+            (&self.beginning, Some(&*pod.metadata.namespace), Vec::new());
         let keep = |budget: Budget| budgets.extend(budget.asks_first().then_some(budget));
-        lane.list(&resource::<PodDisruptionBudget>(namespace), ListParams::default().limit(PAGE_SIZE), keep).await?;
+        lane.list(
+            &resource::<PodDisruptionBudget>(namespace),
+            ListParams::default().limit(PAGE_SIZE),
+            keep,
+        )
+        .await?;
         if budgets.is_empty() {
             return Ok(false);
         }
         // Only here do all of a pod's labels matter.
-        let read: Option<PartialObjectMeta> = lane.get(&resource::<v1::Pod>(namespace), &pod.metadata.name).await?;
+        let read: Option<PartialObjectMeta> =
+            lane.get(&resource::<v1::Pod>(namespace), &pod.metadata.name).await?;
         let labels = read.and_then(|it| it.metadata.labels).unwrap_or_default();
         Ok(budgets.iter().any(|budget| budget.covers(&pod.metadata.namespace, &labels)))
     }

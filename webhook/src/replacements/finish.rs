@@ -38,7 +38,8 @@ struct Look {
 
 impl Replacements {
     pub(super) async fn finish(self: Arc<Self>, key: Key, changed: Arc<Notify>) {
-        let mut outage = Outage::of(format!("finish a hand-over to Deployment {}/{}", key.0, key.1));
+        let mut outage =
+            Outage::of(format!("finish a hand-over to Deployment {}/{}", key.0, key.1));
         let mut retry = FIRST_RETRY;
         loop {
             if self.roster.role() != Role::First || !self.acts() {
@@ -53,13 +54,16 @@ impl Replacements {
             self.memory.needs_deployments.notify_one();
             let look = Box::pin(self.look(&key)).await;
             let look = look.inspect(|_| outage.worked()).inspect_err(|error| outage.failed(error));
-            let Look { wait_until, pause } = look.unwrap_or(Look { wait_until: None, pause: FIRST_RETRY });
+            let Look { wait_until, pause } =
+                look.unwrap_or(Look { wait_until: None, pause: FIRST_RETRY });
             let until = wait_until.unwrap_or(Timestamp::now() + retry);
             retry = if wait_until.is_some() { FIRST_RETRY } else { LONGEST_RETRY.min(retry * 2) };
             sleep(pause).await;
             // An interruption or a drainer's deadline ends a hold with no change to its pod.
             while let Ok(left) = Duration::try_from(Timestamp::now().duration_until(until)) {
-                if self.ends(&key) != ends || timeout(left.min(TICK), changed.notified()).await.is_ok() {
+                if self.ends(&key) != ends
+                    || timeout(left.min(TICK), changed.notified()).await.is_ok()
+                {
                     break;
                 }
             }
@@ -102,7 +106,8 @@ impl Replacements {
         };
         let mut wait_until = Some(Timestamp::now() + LOOK_AGAIN);
         for Followed { pod: known, .. } in &followed {
-            let listed = listed.iter().position(same_as(known)).map(|index| listed.swap_remove(index));
+            let listed =
+                listed.iter().position(same_as(known)).map(|index| listed.swap_remove(index));
             let owner = deployment.as_ref().filter(|_| listed.is_some()).map(|it| (it, &census));
             let pod = match listed {
                 None => pods::read(lane, &known.id()).await?.filter(same_as(known)),
@@ -110,7 +115,9 @@ impl Replacements {
             };
             match pod {
                 None => self.settle(known, news::unseen),
-                Some(pod) if pod.is_terminating() || !pod.has_hand_over_marks() => self.observe(pod.into()),
+                Some(pod) if pod.is_terminating() || !pod.has_hand_over_marks() => {
+                    self.observe(pod.into());
+                }
                 Some(pod) => wait_until = wait_until.min(self.act(&pod, owner).await?),
             }
         }
@@ -119,11 +126,23 @@ impl Replacements {
 
     /// Both writes apply only to the version of the pod that was listed, so of two replicas that
     /// disagree, one wins.
-    async fn act(&self, pod: &Pod, owner: Option<(&Deployment, &Census)>) -> Result<Option<Timestamp>, ApiError> {
+    async fn act(
+        &self,
+        pod: &Pod,
+        owner: Option<(&Deployment, &Census)>,
+    ) -> Result<Option<Timestamp>, ApiError> {
         let (lane, now) = (&self.finishing, Timestamp::now());
         let requests = self.change(same_as(pod), |it| it.requests).unwrap_or_default();
-        let shortfall = || owner.map(|(_, census)| census.shortfall().to_owned()).unwrap_or_default();
-        let ending = match next(&self.member.config, self.departure(pod).as_ref(), pod, owner, requests, now) {
+        let shortfall =
+            || owner.map(|(_, census)| census.shortfall().to_owned()).unwrap_or_default();
+        let ending = match next(
+            &self.member.config,
+            self.departure(pod).as_ref(),
+            pod,
+            owner,
+            requests,
+            now,
+        ) {
             Next::Wait(until) => return Ok(Some(until)),
             Next::Retire => Ending::Replaced,
             Next::Evict => Ending::Evicted(shortfall()),
@@ -142,7 +161,8 @@ impl Replacements {
         };
         if let ApiError::Refused(status) = &error {
             self.change(same_as(pod), |it| {
-                (it.attempt, it.requests.refused) = (None, evicts.then_some(now).or(it.requests.refused));
+                (it.attempt, it.requests.refused) =
+                    (None, evicts.then_some(now).or(it.requests.refused));
             });
             // A budget's refusal, or another replica's write.
             if matches!(status.code, 404 | 409 | 429) || (evicts && !error.is_final()) {

@@ -73,6 +73,8 @@ struct Group {
 #[derive(Clone)]
 struct Followed {
     pod: Arc<Pod>,
+    /// When this replica learned of it.
+    since: Timestamp,
     requests: Requests,
     requester: Option<String>,
     /// What this replica has last asked the API server for, and when, unless that was refused.
@@ -81,7 +83,8 @@ struct Followed {
 
 impl Default for Memory {
     fn default() -> Self {
-        let unchecked = Cache::builder().max_capacity(MOST_FOLLOWED as u64).time_to_idle(5 * UNCHECKED_FOR);
+        let unchecked =
+            Cache::builder().max_capacity(MOST_FOLLOWED as u64).time_to_idle(5 * UNCHECKED_FOR);
         let (groups, checking, needs_deployments) = Default::default();
         Self { groups, checking, unchecked: unchecked.build(), needs_deployments }
     }
@@ -90,7 +93,8 @@ impl Default for Memory {
 impl Replacements {
     /// The pod, if it is being replaced.
     pub fn find(&self, id: &PodId) -> Option<Arc<Pod>> {
-        let is_it = |it: &Pod| (&*it.metadata.name, &*it.metadata.namespace) == (&id.name, &id.namespace);
+        let is_it =
+            |it: &Pod| (&*it.metadata.name, &*it.metadata.namespace) == (&id.name, &id.namespace);
         self.change(is_it, |it| Arc::clone(&it.pod))
     }
 
@@ -108,7 +112,10 @@ impl Replacements {
     pub fn counts(&self) -> (usize, usize) {
         let (groups, now) = (lock(&self.memory.groups), Timestamp::now());
         let pods = || groups.values().flat_map(|group| &group.pods);
-        (pods().count(), pods().filter(|it| is_left_over(&self.member.config, &it.pod, now)).count())
+        (
+            pods().count(),
+            pods().filter(|it| is_left_over(&self.member.config, &it.pod, now)).count(),
+        )
     }
 
     /// Otherwise it lacks the rights, and only counts what it sees.
@@ -141,7 +148,13 @@ impl Replacements {
                 if self.acts() {
                     news::started(&self.recorder, &pod);
                 }
-                group.pods.push(Followed { pod, requests: Requests::default(), requester: None, attempt: None });
+                group.pods.push(Followed {
+                    pod,
+                    since: Timestamp::now(),
+                    requests: Requests::default(),
+                    requester: None,
+                    attempt: None,
+                });
             }
         }
         group.changed.notify_one();
@@ -164,19 +177,30 @@ impl Replacements {
         forgotten
     }
 
-    fn change<T>(&self, which: impl Fn(&Pod) -> bool, change: impl FnOnce(&mut Followed) -> T) -> Option<T> {
+    fn change<T>(
+        &self,
+        which: impl Fn(&Pod) -> bool,
+        change: impl FnOnce(&mut Followed) -> T,
+    ) -> Option<T> {
         let mut groups = lock(&self.memory.groups);
         groups.values_mut().flat_map(|group| &mut group.pods).find(|it| which(&it.pod)).map(change)
     }
 
     /// Counts the Deployment's pods in one consistent list, and shows each to `each`.
-    async fn census(&self, lane: &Lane, deployment: &Deployment, mut each: impl FnMut(Pod)) -> Result<Census, ApiError> {
+    async fn census(
+        &self,
+        lane: &Lane,
+        deployment: &Deployment,
+        mut each: impl FnMut(Pod),
+    ) -> Result<Census, ApiError> {
         let pods = resource::<v1::Pod>(Some(&deployment.metadata.namespace));
         let params = ListParams::default().labels(&deployment.selector()).limit(PAGE_SIZE);
         let (mut census, mut new) = (Census::default(), Vec::new());
         let count = |pod: Pod| {
             let (node, now) = (&pod.spec.node_name, Timestamp::now());
-            let is_staying = self.member.with(|member, _| member.nodes.get(node).is_some_and(Node::is_in_service));
+            let is_staying = self
+                .member
+                .with(|member, _| member.nodes.get(node).is_some_and(Node::is_in_service));
             let is_new = Census::needs_its_node_read(&pod, now);
             if is_staying && is_new && new.len() < MOST_NODE_READS {
                 new.push(pod.clone().slimmed());
@@ -188,14 +212,19 @@ impl Replacements {
         lane.list(&pods, params, count).await?;
         let nodes = NodeReader { lane: lane.clone(), member: self.member.clone() };
         for pod in new {
-            let is_staying = nodes.read(&pod.spec.node_name).await?.is_some_and(|it| it.is_in_service());
+            let is_staying =
+                nodes.read(&pod.spec.node_name).await?.is_some_and(|it| it.is_in_service());
             census.add(deployment, &pod, is_staying, Timestamp::now());
         }
         Ok(census)
     }
 }
 
-async fn deployment(lane: &Lane, namespace: &str, name: &str) -> Result<Option<Deployment>, ApiError> {
+async fn deployment(
+    lane: &Lane,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<Deployment>, ApiError> {
     lane.get(&resource::<apps::Deployment>(Some(namespace)), name).await
 }
 

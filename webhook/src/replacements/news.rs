@@ -6,6 +6,7 @@ use lastcall_api::{Fate, Happening, RecordEntry, RecordedPod};
 use lastcall_rules::departures::fate::{EndedBy, PodOutcome, Prediction};
 use lastcall_rules::departures::story::was_evicted;
 use lastcall_rules::departures::succession::Undone;
+use lastcall_rules::pods::annotations::HandOver;
 use lastcall_rules::pods::deployment::Deployment;
 use lastcall_rules::{Config, Pod, PodId};
 use tracing::info;
@@ -62,7 +63,9 @@ pub fn unseen(followed: &Followed) -> End {
 }
 
 pub fn started(recorder: &Recorder, pod: &Pod) {
-    let Some(mark) = pod.metadata.annotations.hand_over.filter(|_| pod.is_being_replaced()) else { return };
+    let Some(mark) = pod.metadata.annotations.hand_over.filter(|_| pod.is_being_replaced()) else {
+        return;
+    };
     let (node, until) = (&pod.spec.node_name, mark.until());
     let message = format!(
         "pod {} has to leave node {node}, and keeps serving until its replacement is available, or until {until:.0}",
@@ -70,8 +73,7 @@ pub fn started(recorder: &Recorder, pod: &Pod) {
     );
     let event = Event::new(EventReason::ReplacementStarted, About::Node, node, &message);
     tell(recorder, pod, own_deployment(pod), &Event { until: Some(until), ..event }, || {});
-    let entry = entry(Happening::ReplacementStarted, pod, Fate::default());
-    recorder.record.note(RecordEntry { until: Some(until), ..entry });
+    recorder.record.note(entry(pod, Fate::default()));
 }
 
 pub fn would_start(recorder: &Recorder, pod: &Pod, deployment: &Deployment) {
@@ -81,21 +83,35 @@ pub fn would_start(recorder: &Recorder, pod: &Pod, deployment: &Deployment) {
         pod.id()
     );
     let event = Event::new(EventReason::ReplacementStarted, About::Node, node, &message);
-    let (name, uid) = (deployment.metadata.name.as_str().into(), Some(deployment.metadata.uid.as_str().into()));
-    tell(recorder, pod, Some(PodId { name, uid, ..pod.id() }), &Event { advisory: true, ..event }, || {});
+    let (name, uid) =
+        (deployment.metadata.name.as_str().into(), Some(deployment.metadata.uid.as_str().into()));
+    tell(
+        recorder,
+        pod,
+        Some(PodId { name, uid, ..pod.id() }),
+        &Event { advisory: true, ..event },
+        || {},
+    );
     let fate = Fate { prediction: Some(Prediction::ReplacedFirst), ..Fate::default() };
-    recorder.record.note(RecordEntry { advisory: true, ..entry(Happening::ReplacementStarted, pod, fate) });
+    recorder.record.note(RecordEntry { advisory: true, ..entry(pod, fate) });
 }
 
-pub fn ended(recorder: &Recorder, Followed { pod, requester, .. }: &Followed, End { outcome, own }: End) {
+pub fn ended(
+    recorder: &Recorder,
+    Followed { pod, requester, since, .. }: &Followed,
+    End { outcome, own }: End,
+) {
     let ended_by = match own {
         Some(Ending::Replaced) => Some(EndedBy::Replacement),
         Some(Ending::Evicted(_)) => Some(EndedBy::NoReplacement),
         _ => None,
     };
-    let kind = if outcome == PodOutcome::Evicted { Happening::PodEvicted } else { Happening::WaitEnded };
-    let entry = entry(kind, pod, Fate { outcome: Some(outcome), ended_by, ..Fate::default() });
-    recorder.record.note(RecordEntry { requester: requester.clone(), ..entry });
+    let entry = entry(pod, Fate { outcome: Some(outcome), ended_by, ..Fate::default() });
+    recorder.record.note(RecordEntry {
+        first: Some(*since),
+        requester: requester.clone(),
+        ..entry
+    });
 
     let (Some(own), id, node) = (own, pod.id(), &pod.spec.node_name) else { return };
     let (reason, end, message) = match own {
@@ -107,23 +123,44 @@ pub fn ended(recorder: &Recorder, Followed { pod, requester, .. }: &Followed, En
         Ending::Evicted(why) => (
             EventReason::ReplacementFailed,
             HandOverEnd::Evicted,
-            format!("pod {id} was evicted from node {node} with no replacement available: the time ran out, and {why}"),
+            format!(
+                "pod {id} was evicted from node {node} with no replacement available: the time ran out, and {why}"
+            ),
         ),
         Ending::HandedBack(undone, why) => {
             let why = match undone {
-                Undone::Unwanted => "its Deployment has changed, and no longer needs it replaced".to_owned(),
-                Undone::CannotCreate => "its replacement cannot be created, as under a quota".to_owned(),
-                Undone::Refused => "the time ran out, and its eviction was refused, as by a disruption budget".to_owned(),
-                Undone::Unasked => format!("the time ran out, nobody is asking for its eviction any more, and {why}"),
+                Undone::Unwanted => {
+                    "its Deployment has changed, and no longer needs it replaced".to_owned()
+                }
+                Undone::CannotCreate => {
+                    "its replacement cannot be created, as under a quota".to_owned()
+                }
+                Undone::Refused => {
+                    "the time ran out, and its eviction was refused, as by a disruption budget"
+                        .to_owned()
+                }
+                Undone::Unasked => format!(
+                    "the time ran out, nobody is asking for its eviction any more, and {why}"
+                ),
             };
-            (EventReason::PodHandedBack, HandOverEnd::HandedBack, format!("pod {id} is back with its ReplicaSet: {why}"))
+            (
+                EventReason::PodHandedBack,
+                HandOverEnd::HandedBack,
+                format!("pod {id} is back with its ReplicaSet: {why}"),
+            )
         }
     };
     let (counter, line) = (recorder.metrics.hand_overs(end), message.clone());
-    tell(recorder, pod, own_deployment(pod), &Event::new(reason, About::Node, node, &message), move || {
-        counter.inc();
-        info!("{line}");
-    });
+    tell(
+        recorder,
+        pod,
+        own_deployment(pod),
+        &Event::new(reason, About::Node, node, &message),
+        move || {
+            counter.inc();
+            info!("{line}");
+        },
+    );
 }
 
 fn own_deployment(pod: &Pod) -> Option<PodId> {
@@ -132,8 +169,14 @@ fn own_deployment(pod: &Pod) -> Option<PodId> {
 }
 
 /// Writes the event about the pod and about its Deployment. One replica runs `report`.
-fn tell(recorder: &Recorder, pod: &Pod, deployment: Option<PodId>, event: &Event, report: impl FnOnce() + Send + Sync + 'static) {
-    let since = pod.metadata.annotations.hand_over.map(|it| it.since());
+fn tell(
+    recorder: &Recorder,
+    pod: &Pod,
+    deployment: Option<PodId>,
+    event: &Event,
+    report: impl FnOnce() + Send + Sync + 'static,
+) {
+    let since = pod.metadata.annotations.hand_over.map(HandOver::since);
     let push = |about: About, report| {
         let identity = format!("{:?} {about:?} {} {since:?}", event.reason, pod.metadata.uid);
         recorder.events.push_once(Event { about, ..event.clone() }, Once { identity, report });
@@ -145,8 +188,10 @@ fn tell(recorder: &Recorder, pod: &Pod, deployment: Option<PodId>, event: &Event
 }
 
 /// Its message names no pod, so that a reader can share it among a node's entries.
-fn entry(kind: Happening, pod: &Pod, fate: Fate) -> RecordEntry {
+fn entry(pod: &Pod, fate: Fate) -> RecordEntry {
     let node = &pod.spec.node_name;
     let message = format!("the pod's replacement was to start before it left node {node}");
-    RecordEntry::new(kind, node, &message, Timestamp::now()).about([RecordedPod::from(pod).with(fate)], 1)
+    let until = pod.metadata.annotations.hand_over.map(HandOver::until);
+    let entry = RecordEntry::new(Happening::ReplacementStarted, node, &message, Timestamp::now());
+    RecordEntry { until, ..entry }.about([RecordedPod::from(pod).with(fate)], 1)
 }

@@ -132,7 +132,8 @@ impl Losses {
             let name_is_reused = || member.with(|member, _| member.nodes.get(&name).is_some());
             // Clocks differ, so a pod's time alone must not excuse it: the last pod is the one that matters.
             let was_there = pod.arrived_at().is_none_or(|at| at <= noticed) || !name_is_reused();
-            if was_there && member.config.workload.is_workload(pod, noticed) {
+            let is_counted = || losses.recorder.outcomes.has_counted(&pod.into(), PodOutcome::Lost);
+            if was_there && !is_counted() && member.config.workload.is_workload(pod, noticed) {
                 lost.count += 1;
                 let namespace = departures.namespaces.of(pod);
                 let let_in = let_in.contains_key(pod.metadata.uid.as_str());
@@ -163,8 +164,17 @@ impl Losses {
         let is_cleared = cover.as_ref().is_some_and(|cover| cover.full);
         let judged = |(pod, [uncleared, cleared]): (RecordedPod, [Loss; 2])| {
             let Loss { cause, prediction, saved } = if is_cleared { cleared } else { uncleared };
-            let (outcome, ended_by) = (Some(PodOutcome::Lost), None);
-            (pod.with(Fate { outcome, ended_by, cause: Some(cause), prediction, saved }), cause)
+            let outcome = Some(PodOutcome::Lost);
+            (
+                pod.with(Fate {
+                    outcome,
+                    cause: Some(cause),
+                    prediction,
+                    saved,
+                    ..Fate::default()
+                }),
+                cause,
+            )
         };
         let (count, judged) = (lost.count, lost.named.into_iter().map(judged).collect::<Vec<_>>());
         let causes = judged.iter().map(|(_, cause)| *cause);

@@ -68,7 +68,8 @@ impl<'a> Wiring<'a> {
         let (supervisor, clearances) = (Supervisor::default(), Arc::default());
         let pods =
             PodLister::new(lanes.pod_scans.clone(), lanes.pod_cache.clone(), supervisor.clone());
-        let (pods, namespaces) = (Arc::new(pods), Arc::new(Namespaces::new(Arc::clone(&member.config))));
+        let (pods, namespaces) =
+            (Arc::new(pods), Arc::new(Namespaces::new(Arc::clone(&member.config))));
         let recorder = Arc::new(Recorder::new(member.config.gates.sees_evictions()));
         let roster = Arc::new(Roster::new(member.clone(), namespace, lanes.clearances.clone()));
         let marker =
@@ -293,13 +294,12 @@ impl<'a> Wiring<'a> {
         };
         tasks.keep("stamps and labels", Arc::clone(&self.marker).run());
         let departures = Arc::clone(&self.departures);
-        if member.config.gates.holds_evictions() || flags.deletion_gate {
-            let namespaces = Arc::clone(&departures.namespaces).follow(watcher.clone());
-            tasks.keep("the watch of namespaces", namespaces);
-        }
+        let namespaces = Arc::clone(&departures.namespaces).follow(watcher.clone());
+        tasks.keep("the watch of namespaces", namespaces);
         let claims = karpenter::follow(Arc::clone(&departures), watcher.clone());
         tasks.keep("the watches of Karpenter", claims);
-        let hand_overs = replacements::follow(Arc::clone(&departures.replacements), watcher.clone());
+        let hand_overs =
+            replacements::follow(Arc::clone(&departures.replacements), watcher.clone());
         tasks.keep("the watches of hand-overs", hand_overs);
         let is_blind = move |is_blind: bool| {
             departures.recorder.record.set_blind(is_blind);
@@ -320,7 +320,9 @@ impl<'a> Wiring<'a> {
             "pruning",
             clearance::history::prune(store, member.clone(), upkeep.clone(), retention),
         );
-        tasks.keep("the canary", Arc::clone(&self.canary).run(self.shutdown.clone()));
+        let record = Arc::clone(recorder);
+        let is_asked = move |is_asked| record.record.set_asked(is_asked);
+        tasks.keep("the canary", Arc::clone(&self.canary).run(self.shutdown.clone(), is_asked));
         tasks.keep("certificates", certificates.run(self.client.clone()));
         tasks.keep(
             "events",

@@ -93,6 +93,7 @@ pub struct Departure {
     draining: bool,
     drain: Option<Draining>,
     deleting: bool,
+    down: bool,
     terminating: bool,
     let_go: bool,
     evicting: Option<Timestamp>,
@@ -138,6 +139,7 @@ impl Departure {
             draining: stamp.is_some_and(|stamp| stamp.is_draining(config.max_taint_age, now)),
             drain: stamp.and_then(|stamp| stamp.draining),
             deleting: node.deleting,
+            down: node.unready_since.is_some(),
             terminating: node.deleting && (claim.is_some() || stamp.is_some_and(|it| it.gated)),
             // What enforcement would do, or should have done, is asked of the time before that.
             let_go: let_go_at.is_some() && node.enforced && !is_gone,
@@ -191,6 +193,11 @@ impl Departure {
     /// Its Node is being deleted, so the remover can no longer change its mind.
     pub fn is_deleting(&self) -> bool {
         self.deleting
+    }
+
+    /// It is not Ready.
+    pub fn is_down(&self) -> bool {
+        self.down
     }
 
     /// A caller may be terminating the machine, so no workload lands, whatever else holds.

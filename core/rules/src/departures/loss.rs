@@ -140,7 +140,7 @@ impl Cause {
     pub fn advice(self) -> &'static str {
         match self {
             Self::Interrupted => {
-                "The machine was interrupted, which nothing can stop. Run work that cannot be \
+                "The machine was interrupted or went down, which nothing can stop. Run work that cannot be \
                  restarted on machines that are not interrupted"
             }
             Self::Insisted => {
@@ -173,8 +173,7 @@ impl Cause {
                  terminationGracePeriodSeconds"
             }
             Self::Overdue => {
-                "The pod was not evicted within the limit, as happens under a disruption budget. \
-                 Loosen the budget, or raise letFinish.limit"
+                "The pod was still running when the wait for its node ran out. Raise letFinish.limit"
             }
             Self::Unchecked => {
                 "The deletion gate did not hold the node. Raise the NodePool's \

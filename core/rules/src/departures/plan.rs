@@ -213,10 +213,13 @@ impl Clock<'_> {
         let turn = own_time(departure, pod)
             .unwrap_or_else(|| limit_ends(config, departure, pod, asked, now))
             .max(limit);
-        let may_be_replaced = config.gates.replace_first && pod.deployment().is_some() && !pod.is_terminating();
+        let may_be_replaced =
+            config.gates.replace_first && pod.deployment().is_some() && !pod.is_terminating();
         let (turn, replacing) = match replaced_by(config, Some(departure), pod, now) {
             Some(until) => (turn.max(until), Duration::ZERO),
-            None if may_be_replaced => (turn.max(tried.unwrap_or(now)), config.gates.replace_first_limit + TIME_TO_TRY),
+            None if may_be_replaced => {
+                (turn.max(tried.unwrap_or(now)), config.gates.replace_first_limit + TIME_TO_TRY)
+            }
             None => (turn, Duration::ZERO),
         };
         let tried_by = later(turn, TIME_TO_TRY).max(tried.unwrap_or(Timestamp::MIN));

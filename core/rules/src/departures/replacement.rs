@@ -53,7 +53,9 @@ impl LeftAlone {
             Self::Off => "replaceFirst is off",
             Self::NoDeployment => "it belongs to no Deployment",
             Self::OptedOut => "it is annotated lastcall.internal/replace-first=false",
-            Self::NotUnderstood => "its annotation lastcall.internal/replace-first is neither true nor false",
+            Self::NotUnderstood => {
+                "its annotation lastcall.internal/replace-first is neither true nor false"
+            }
             Self::Namespace => "its namespace is exempt, or outside replaceFirst.namespaceSelector",
             Self::NotReady => "it is not Ready",
             Self::Pinned => "it can run on only one node",
@@ -83,7 +85,10 @@ pub fn by_pod(pod: &Pod, namespace: Namespace, now: Timestamp) -> Result<&str, L
         (namespace.exempt || namespace.unreplaced, LeftAlone::Namespace),
         (pod.ready_since().is_none(), LeftAlone::NotReady),
         (pod.is_pinned(), LeftAlone::Pinned),
-        (is_given_up || pod.controller().is_some_and(|it| it.kind != "ReplicaSet"), LeftAlone::GivenUp),
+        (
+            is_given_up || pod.controller().is_some_and(|it| it.kind != "ReplicaSet"),
+            LeftAlone::GivenUp,
+        ),
     ])?;
     Ok(deployment)
 }
@@ -98,7 +103,8 @@ pub fn by_departure(
 ) -> Result<Timestamp, LeftAlone> {
     first_of([(!config.gates.replace_first, LeftAlone::Off)])?;
     by_pod(pod, namespace, now)?;
-    let until = whole_second(later(now, config.gates.replace_first_limit).min(last_moment(departure, pod)));
+    let until =
+        whole_second(later(now, config.gates.replace_first_limit).min(last_moment(departure, pod)));
     first_of([
         (until <= now || !config.workload.is_workload(pod, now), LeftAlone::NoTime),
         // Without a taint or a cordon, the replacement could land on this very node.
@@ -135,7 +141,8 @@ pub fn hold_ends(
     }
     let (gates, annotations) = (&config.gates, pod.metadata.annotations);
     let latest = later(now, gates.replace_first_limit.saturating_add(CLOCK_SKEW));
-    let is_wanted = gates.replace_first && annotations.replace_first.is_none_or(|it| it == ReplaceFirst::Yes);
+    let is_wanted =
+        gates.replace_first && annotations.replace_first.is_none_or(|it| it == ReplaceFirst::Yes);
     let stored = annotations.hand_over.map(HandOver::until).filter(|it| is_wanted && *it <= latest);
     let last_moment = departure.map_or(Timestamp::MAX, |it| last_moment(it, pod));
     Some(stored.unwrap_or(Timestamp::MIN).min(last_moment))
@@ -148,7 +155,10 @@ pub fn is_left_over(config: &Config, pod: &Pod, now: Timestamp) -> bool {
 }
 
 fn last_moment(departure: &Departure, pod: &Pod) -> Timestamp {
-    if departure.is_interrupted() || departure.is_ungated() || departure.is_let_go() && departure.leaves_behind(pod) {
+    if departure.is_interrupted()
+        || departure.is_ungated()
+        || departure.is_let_go() && departure.leaves_behind(pod)
+    {
         return Timestamp::MIN;
     }
     departure.last_moment(pod).min(departure.last_moment_for_upgrade(pod))

@@ -29,6 +29,10 @@ pub struct Story {
     pub prediction: Option<Prediction>,
     /// The first gate that waited for it, or would have.
     pub hold: Option<Hold>,
+    /// When that began.
+    pub since: Option<Timestamp>,
+    /// The seconds of work that the drain would have thrown away, if it is a job.
+    pub work: Option<u32>,
     /// When its wait ends, or ended.
     pub until: Option<Timestamp>,
     /// When its eviction was last allowed. A disruption budget may have refused it even so.
@@ -44,6 +48,8 @@ impl Story {
             harm: Harm::foreseen(config, departure, pod, None, now),
             prediction: (!departure.is_enforced()).then_some(Prediction::Evicted),
             hold: None,
+            since: None,
+            work: pod.work_done_at(departure.drained_since()),
             until: None,
             allowed: None,
             requester: None,
@@ -52,7 +58,8 @@ impl Story {
     }
 
     /// A gate waits for it. True the first time, and when the wait's end has changed.
-    pub fn hold(&mut self, hold: Hold, until: Timestamp) -> bool {
+    pub fn hold(&mut self, hold: Hold, until: Timestamp, now: Timestamp) -> bool {
+        self.since.get_or_insert(now);
         // Replicas that stamp a node at once agree on its time only a moment later.
         let is_known = self.until.is_some_and(|it| it.duration_since(until).abs().as_secs() == 0);
         let is_news = self.hold.is_none() || !is_known;
@@ -77,6 +84,7 @@ impl Story {
         let was_evicted = was_evicted(config, pod, self.allowed, now);
         Some(match (was_stopped, has_done_its_work(pod)) {
             (false, false) => return None,
+            _ if self.is_held() && pod.went_down_with_its_machine() => PodOutcome::Lost,
             (false, true) if disruption.is_none() => PodOutcome::Finished,
             // A pod that is stopped ends too, so whichever came first was missed.
             (true, true) if self.allowed.is_none() => PodOutcome::Unknown,
@@ -102,8 +110,11 @@ impl Story {
     /// Whether lastcall has saved the pod or, in audit mode, would have.
     pub fn is_saved(&self, outcome: Option<PodOutcome>) -> bool {
         let outcome = self.prediction.map(Prediction::outcome).or(outcome);
-        // An eviction that would have come anyway saves nothing.
-        let ours = outcome.filter(|outcome| *outcome != PodOutcome::Evicted || self.by_lastcall);
+        // An eviction that would have come anyway saves nothing, and nor does a drain that is given up.
+        let ours = outcome.filter(|outcome| match outcome {
+            PodOutcome::Evicted => self.by_lastcall,
+            outcome => *outcome != PodOutcome::Stayed,
+        });
         ours.is_some_and(|outcome| self.harm.is_averted_by(outcome))
     }
 }

@@ -82,11 +82,12 @@ impl Census {
         }
         self.templates.extend(pod.metadata.labels.template_hash.clone());
         let settling = if is_staying { Duration::ZERO } else { SETTLED_AFTER };
-        let counts_from = pod.ready_since().map(|since| match deployment.min_ready().max(settling) {
-            // Its kubelet's clock may be ahead.
-            Duration::ZERO => Timestamp::MIN,
-            wait => later(since, wait),
-        });
+        let counts_from =
+            pod.ready_since().map(|since| match deployment.min_ready().max(settling) {
+                // Its kubelet's clock may be ahead.
+                Duration::ZERO => Timestamp::MIN,
+                wait => later(since, wait),
+            });
         if counts_from.is_some_and(|from| from <= now) {
             self.available += 1;
             self.staying += u32::from(is_staying);
@@ -94,7 +95,8 @@ impl Census {
         }
         self.next = self.next.into_iter().chain(counts_from).min();
         let status = &pod.status;
-        let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses);
+        let mut containers =
+            status.init_container_statuses.iter().chain(&status.container_statuses);
         let state = match counts_from {
             Some(_) => "has not been Ready for long enough",
             None if pod.spec.node_name.is_empty() => "cannot be scheduled",
@@ -141,11 +143,16 @@ pub fn next(
     // An eviction that was allowed at once, for this pod's sake, may not be stored yet. It takes
     // no more than the Deployment can spare from its full strength. The hand-over, and then that,
     // each take a commit bound at most.
-    let stored = pod.metadata.annotations.hand_over.map(|it| later(it.since(), config.commit_bound.saturating_mul(2)));
+    let stored = pod
+        .metadata
+        .annotations
+        .hand_over
+        .map(|it| later(it.since(), config.commit_bound.saturating_mul(2)));
     let stored = stored.filter(|stored| now < *stored);
     let needed = if stored.is_some() { deployment.replicas() } else { deployment.floor() };
     // A watch that does not show this node going may not show the others going either.
-    let is_met = census.available >= needed || (departure.is_some() && census.can_spare_one(deployment));
+    let is_met =
+        census.available >= needed || (departure.is_some() && census.can_spare_one(deployment));
     let failed = deployment.cannot_create_since().map(|since| later(since, FAILING_FOR));
     let is_asked_for = requests.asked.is_some_and(|at| now <= later(at, STOPPED_AFTER))
         || departure.is_some_and(|it| it.is_deleting() || it.is_interrupted());

@@ -87,7 +87,7 @@ impl Tracked {
     pub fn hold(&mut self, context: Context<'_>, hold: Hold, until: Timestamp) -> Option<News> {
         let pod = Arc::clone(&self.pod);
         let story = self.story(context);
-        let is_news = story.hold(hold, until);
+        let is_news = story.hold(hold, until, context.now);
         is_news.then(|| News { pod, story: story.clone(), outcome: None, ended_by: None })
     }
 

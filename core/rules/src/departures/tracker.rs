@@ -205,7 +205,7 @@ impl Tracker {
             Some(wait) if wait.rule == WaitRule::Replacement => {}
             Some(wait) => {
                 news = tracked.hold(context, Hold::Eviction, wait.until);
-                asked.is_news = news.is_some();
+                asked.is_news = news.is_some() || asked.is_first;
             }
             None => {}
         }
@@ -266,7 +266,8 @@ impl Tracker {
     /// Whether a pod is there whose eviction would begin with a hand-over, as far as can be told.
     pub fn may_hand_over(&self, context: Context<'_>) -> bool {
         let Context { config, departure, now, .. } = context;
-        let may = |it: Resident<'_>| by_departure(config, departure, it.pod, it.namespace, now).is_ok();
+        let may =
+            |it: Resident<'_>| by_departure(config, departure, it.pod, it.namespace, now).is_ok();
         self.residents(context).any(may)
     }
 
@@ -302,9 +303,15 @@ impl Tracker {
             step.waits.extend(wait.map(|wait| (Arc::clone(&tracked.pod), wait.until)));
             if let Some(wait) = planned.gate_wait(departure).filter(|_| is_at_the_gate) {
                 self.news.extend(tracked.hold(context, Hold::Termination, wait.until));
+            } else if let Some(wait) =
+                wait.filter(|_| planned.pod.wait_ends().is_some() && departure.is_draining())
+            {
+                // Another replica has held its eviction, and may be gone by the time that it ends.
+                self.news.extend(tracked.hold(context, Hold::Eviction, wait.until));
             }
             let is_held = wait.is_some() && tracked.story.as_deref().is_some_and(Story::is_held);
-            let is_replaced = planned.outlook.holds_eviction().is_some_and(|it| it.rule == WaitRule::Replacement);
+            let is_replaced =
+                planned.outlook.holds_eviction().is_some_and(|it| it.rule == WaitRule::Replacement);
             step.holds_the_node |= is_held || (acts && is_replaced);
             if acts && planned.evict {
                 if !has_done_its_work(planned.pod) {
@@ -355,6 +362,11 @@ impl Tracker {
         let is_ready = |(News { pod, story, outcome, ended_by }, at): &mut (News, Timestamp)| {
             let was_stopped = matches!(outcome, Some(PodOutcome::Evicted | PodOutcome::Deleted))
                 && story.prediction.is_none();
+            // No kubelet is there to stop it, so the machine has.
+            if was_stopped && story.is_held() && departure.is_down() {
+                *outcome = Some(PodOutcome::Lost);
+                return true;
+            }
             *ended_by = story.ended_by(pod, departure, *at).filter(|_| was_stopped);
             !(was_stopped && story.hold.is_some() && ended_by.is_none())
                 || now >= later(*at, patience)

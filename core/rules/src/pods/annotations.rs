@@ -192,8 +192,10 @@ impl HandOver {
 
 impl fmt::Display for HandOver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let added =
-            [(self.set_do_not_disrupt, "do-not-disrupt"), (self.set_safe_to_evict, "safe-to-evict")];
+        let added = [
+            (self.set_do_not_disrupt, "do-not-disrupt"),
+            (self.set_safe_to_evict, "safe-to-evict"),
+        ];
         let added: Vec<_> = added.iter().filter(|it| it.0).map(|it| it.1).collect();
         json!({"since": self.since(), "until": self.until(), "added": added}).fmt(f)
     }

@@ -47,14 +47,20 @@ impl Budget {
         self.spec.max_unavailable.as_ref().is_some_and(Amount::is_zero)
     }
 
+    pub fn keeps_any(&self) -> bool {
+        self.status.desired_healthy > 0
+    }
+
     pub fn allows_one_now(&self) -> bool {
         self.status.disruptions_allowed > 0
     }
 
     /// How many healthy pods it needs, and of how many, if it allows nothing even when all are.
     pub fn needs_every_pod(&self) -> Option<(i32, i32)> {
-        let Status { observed_generation, desired_healthy: needed, expected_pods: pods, .. } = self.status;
-        (observed_generation == self.metadata.generation && pods > 0 && needed >= pods).then_some((needed, pods))
+        let Status { observed_generation, desired_healthy: needed, expected_pods: pods, .. } =
+            self.status;
+        (observed_generation == self.metadata.generation && pods > 0 && needed >= pods)
+            .then_some((needed, pods))
     }
 }
 

@@ -25,6 +25,7 @@ struct Running {}
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Terminated {
     pub(super) exit_code: i64,
+    pub(super) reason: Box<str>,
 }
 
 /// Whether any of a list of containers says for itself when it is restarted.

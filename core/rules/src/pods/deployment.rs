@@ -106,14 +106,13 @@ impl LabelSelector {
     /// As `kubectl --selector` takes it.
     pub(super) fn text(&self) -> String {
         let labels = self.match_labels.iter().map(|(key, value)| format!("{key}={value}"));
-        let expressions =
-            self.match_expressions.iter().map(|Requirement { key, operator, values }| {
-                match operator.as_str() {
-                    "Exists" => key.clone(),
-                    "DoesNotExist" => format!("!{key}"),
-                    _ => format!("{key} {} ({})", operator.to_lowercase(), values.join(",")),
-                }
-            });
+        let expressions = self.match_expressions.iter().map(
+            |Requirement { key, operator, values }| match operator.as_str() {
+                "Exists" => key.clone(),
+                "DoesNotExist" => format!("!{key}"),
+                _ => format!("{key} {} ({})", operator.to_lowercase(), values.join(",")),
+            },
+        );
         labels.chain(expressions).collect::<Vec<_>>().join(",")
     }
 }
@@ -151,7 +150,9 @@ impl Deployment {
     /// Whether the pod is its own, by a `ReplicaSet` or by a hand-over.
     pub fn has(&self, pod: &Pod) -> bool {
         pod.deployment() == Some(&self.metadata.name)
-            && pod.controller().is_some_and(|it| it.kind != "Deployment" || *it.uid == self.metadata.uid)
+            && pod
+                .controller()
+                .is_some_and(|it| it.kind != "Deployment" || *it.uid == self.metadata.uid)
     }
 
     /// Whether its `ReplicaSets` have just the pods that it asks for, all of its current template.
@@ -167,6 +168,13 @@ impl Deployment {
             let signs = ["is forbidden", "is invalid", "denied"];
             &*it.reason == "FailedCreate" && signs.iter().any(|sign| it.message.contains(sign))
         };
-        Some(self.status.conditions.iter().find(is_refusal)?.last_transition_time.unwrap_or_default())
+        Some(
+            self.status
+                .conditions
+                .iter()
+                .find(is_refusal)?
+                .last_transition_time
+                .unwrap_or_default(),
+        )
     }
 }

@@ -66,7 +66,8 @@ impl Pod {
             annotations[SAFE_TO_EVICT] = "true".into();
         }
         let replica_set = json!({"uid": self.controller().map(|it| &it.uid), "controller": false});
-        let owners = json!([replica_set, controller("Deployment", &to.metadata.name, &to.metadata.uid)]);
+        let owners =
+            json!([replica_set, controller("Deployment", &to.metadata.name, &to.metadata.uid)]);
         json!({"metadata": {
             "resourceVersion": self.metadata.resource_version,
             "labels": {BEING_REPLACED_LABEL: "true"},
@@ -80,8 +81,11 @@ impl Pod {
     pub fn handing_back(&self, now: Timestamp) -> Value {
         let own = self.metadata.annotations;
         let mark = own.hand_over.unwrap_or(HandOver::new(now, now));
-        let mut annotations = json!({HAND_OVER_ANNOTATION: HandOver::new(mark.since(), now).to_string()});
-        if mark.set_do_not_disrupt && matches!(own.do_not_disrupt, Some(DoNotDisrupt::ForSeconds(_))) {
+        let mut annotations =
+            json!({HAND_OVER_ANNOTATION: HandOver::new(mark.since(), now).to_string()});
+        if mark.set_do_not_disrupt
+            && matches!(own.do_not_disrupt, Some(DoNotDisrupt::ForSeconds(_)))
+        {
             annotations[DO_NOT_DISRUPT] = Value::Null;
         }
         if mark.set_safe_to_evict && own.safe_to_evict == Some(Flag::True) {

@@ -1,5 +1,7 @@
 //! Whether a pod is a job, and whether it has work left.
 
+use jiff::Timestamp;
+
 use super::annotations::{Annotations, DoNotDisrupt, LetFinish};
 use super::containers::{ContainerState, ContainerStatus};
 use super::kinds::{Duty, Kind, Life, MAIN_CONTAINERS, Supervisor, is_sidecar};
@@ -35,6 +37,22 @@ impl Pod {
 
     pub fn needs_its_owner_read(&self) -> bool {
         self.status.duty == Duty::Unknown && self.supervisor().is_some()
+    }
+
+    /// Whether its status says that it stopped because its machine did.
+    pub fn went_down_with_its_machine(&self) -> bool {
+        let PodStatus { reason, conditions, container_statuses, .. } = &self.status;
+        let mut ends = container_statuses.iter().filter_map(|it| it.state.terminated.as_ref());
+        matches!(&**reason, "Terminated" | "Shutdown" | "NodeShutdown" | "NodeLost")
+            || conditions.iter().any(|it| it.reason == "DeletionByPodGC")
+            // A kubelet that has restarted finds its containers gone.
+            || ends.any(|it| &*it.reason == "Unknown")
+    }
+
+    /// For how many seconds a job has run by then.
+    pub fn work_done_at(&self, time: Timestamp) -> Option<u32> {
+        let start = self.status.start_time.filter(|_| self.is_job())?;
+        Some((time.as_second() - start.as_second()).try_into().unwrap_or(0))
     }
 
     /// Whether it has started, if only an init container, and has work of its own left.

@@ -110,6 +110,7 @@ pub struct PodStatus {
     #[serde(deserialize_with = "far_future_if_unreadable")]
     pub start_time: Option<Timestamp>,
     pub phase: String,
+    pub reason: Box<str>,
     pub conditions: Vec<Condition>,
     pub init_container_statuses: Vec<ContainerStatus>,
     pub container_statuses: Vec<ContainerStatus>,

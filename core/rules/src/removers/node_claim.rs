@@ -73,6 +73,11 @@ pub struct Status {
 }
 
 impl NodeClaim {
+    /// It keeps the one that its pool had when it was made.
+    pub fn termination_grace(&self) -> Option<std::time::Duration> {
+        go_duration(self.spec.termination_grace_period.as_deref()?)
+    }
+
     pub fn is_ungated(&self) -> bool {
         self.metadata.annotations.ungated == Some(Flag::True)
     }

@@ -95,3 +95,15 @@ fn a_deployments_pods_have_one_owner_across_rollouts() {
         assert_eq!(pod.owner().as_deref(), Some(owner));
     }
 }
+
+#[test]
+fn no_advice_names_a_disruption_budget_since_no_replica_reads_one() {
+    use lastcall_rules::departures::loss::Cause::{
+        CutShort, GaveUp, LeftToDrain, Overdue, Unchecked,
+    };
+    assert!(
+        [Overdue, Unchecked, LeftToDrain, GaveUp, CutShort]
+            .iter()
+            .all(|it| !it.advice().contains("budget"))
+    );
+}

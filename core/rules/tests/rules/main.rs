@@ -160,7 +160,8 @@ fn departing(config: &Config, way: &str, words: &str) -> Departure {
         }
     }
     let (claim, began) = (serde_json::from_value(claim).unwrap(), Began::Stamped(&stamp));
-    let sources = Sources { began, claim: Some(&claim), has_others, ..Sources::beginning(&node, way) };
+    let sources =
+        Sources { began, claim: Some(&claim), has_others, ..Sources::beginning(&node, way) };
     Departure::new(config, sources, noon())
 }
 

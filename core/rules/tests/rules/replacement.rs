@@ -1,5 +1,7 @@
 use lastcall_rules::config::Namespace;
-use lastcall_rules::departures::replacement::{LeftAlone, Ties, by_departure, by_deployment, hold_ends, is_left_over};
+use lastcall_rules::departures::replacement::{
+    LeftAlone, Ties, by_departure, by_deployment, hold_ends, is_left_over,
+};
 use lastcall_rules::departures::succession::{Census, Next, Requests, Undone, next};
 use lastcall_rules::pods::budget::Budget;
 use lastcall_rules::pods::deployment::Deployment;
@@ -17,15 +19,21 @@ fn replacing() -> Config {
 fn deployment(spec: &Value, status: &Value) -> Deployment {
     let mut all = json!({"replicas": 1, "strategy": {"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": "25%"}}});
     all.as_object_mut().unwrap().extend(spec.as_object().unwrap().clone());
-    from_value(json!({"metadata": {"name": "web", "uid": "d"}, "spec": all, "status": status})).unwrap()
+    from_value(json!({"metadata": {"name": "web", "uid": "d"}, "spec": all, "status": status}))
+        .unwrap()
 }
 
 /// A pod of that Deployment, which became Ready at this second, if it has.
 fn of_web(words: &str, ready: Option<i64>) -> Pod {
-    let (mut pod, owner) = (described(words), json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-1", "uid": "r", "controller": true}));
-    (pod.metadata.owner_references, pod.spec.node_name) = (vec![from_value(owner).unwrap()], "n".into());
+    let (mut pod, owner) = (
+        described(words),
+        json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-1", "uid": "r", "controller": true}),
+    );
+    (pod.metadata.owner_references, pod.spec.node_name) =
+        (vec![from_value(owner).unwrap()], "n".into());
     pod.metadata.labels = from_value(json!({"pod-template-hash": "1"})).unwrap();
-    let ready = ready.map(|at| json!({"type": "Ready", "status": "True", "lastTransitionTime": in_seconds(at)}));
+    let ready = ready
+        .map(|at| json!({"type": "Ready", "status": "True", "lastTransitionTime": in_seconds(at)}));
     pod.status.conditions.extend(ready.map(|it| from_value(it).unwrap()));
     pod
 }
@@ -38,16 +46,32 @@ fn handed_over(words: &str) -> Pod {
     let mut pod = of_web(words, Some(-900));
     let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": "d", "controller": true});
     pod.metadata.owner_references = vec![from_value(owner).unwrap()];
-    pod.metadata.labels = from_value(json!({"pod-template-hash": "1", "lastcall.internal/being-replaced": "true"})).unwrap();
+    pod.metadata.labels =
+        from_value(json!({"pod-template-hash": "1", "lastcall.internal/being-replaced": "true"}))
+            .unwrap();
     pod
 }
 
 #[test]
 fn the_floor_is_rounded_as_the_deployment_rounds_it_and_is_at_least_one() {
-    for (replicas, unavailable, floor) in [(1, json!("25%"), 1), (3, json!("25%"), 3), (4, json!("25%"), 3), (20, json!("25%"), 15), (1, json!(1), 1), (5, json!("100%"), 1), (5, json!(0), 5), (5, json!(9), 1)] {
+    for (replicas, unavailable, floor) in [
+        (1, json!("25%"), 1),
+        (3, json!("25%"), 3),
+        (4, json!("25%"), 3),
+        (20, json!("25%"), 15),
+        (1, json!(1), 1),
+        (5, json!("100%"), 1),
+        (5, json!(0), 5),
+        (5, json!(9), 1),
+    ] {
         let strategy = json!({"rollingUpdate": {"maxSurge": "1%", "maxUnavailable": unavailable}});
-        let deployment = deployment(&json!({"replicas": replicas, "strategy": strategy}), &json!({}));
-        assert_eq!((deployment.floor(), deployment.surges()), (floor, true), "{replicas} less {unavailable}");
+        let deployment =
+            deployment(&json!({"replicas": replicas, "strategy": strategy}), &json!({}));
+        assert_eq!(
+            (deployment.floor(), deployment.surges()),
+            (floor, true),
+            "{replicas} less {unavailable}"
+        );
     }
 }
 
@@ -73,7 +97,13 @@ fn a_hand_over_begins_only_where_there_is_time_and_a_place() {
         ("cordon", "", "replace-first=5m", Err(LeftAlone::NotUnderstood)),
     ] {
         let (config, pod) = (replacing(), of_web(pod, Some(-60)));
-        let found = by_departure(&config, &departing(&config, way, node), &pod, Namespace::default(), noon());
+        let found = by_departure(
+            &config,
+            &departing(&config, way, node),
+            &pod,
+            Namespace::default(),
+            noon(),
+        );
         assert_eq!(found, expected.map(in_seconds), "{} under {way} {node}", pod.metadata.name);
     }
 }
@@ -81,14 +111,20 @@ fn a_hand_over_begins_only_where_there_is_time_and_a_place() {
 #[test]
 fn the_annotation_overrides_budgets_claims_and_zones_and_nothing_else() {
     let zones = json!([{"topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}]);
-    let (free, claim, budget) = (Ties::default(), Ties { claim: true, budget: false }, Ties { claim: false, budget: true });
+    let (free, claim, budget) =
+        (Ties::default(), Ties { claim: true, budget: false }, Ties { claim: false, budget: true });
     for (spec, ties, plain, insisting) in [
         (json!({}), free, Ok(()), Ok(())),
         (json!({"replicas": 2}), free, Err(LeftAlone::Zones), Ok(())),
         (json!({}), claim, Err(LeftAlone::Claim), Ok(())),
         (json!({}), budget, Err(LeftAlone::Budget), Ok(())),
         (json!({"paused": true}), free, Err(LeftAlone::Paused), Err(LeftAlone::Paused)),
-        (json!({"strategy": {"type": "Recreate"}}), free, Err(LeftAlone::NoSurge), Err(LeftAlone::NoSurge)),
+        (
+            json!({"strategy": {"type": "Recreate"}}),
+            free,
+            Err(LeftAlone::NoSurge),
+            Err(LeftAlone::NoSurge),
+        ),
     ] {
         let found = ["", "replace-first=true"].map(|words| {
             let mut pod = of_web(words, Some(0));
@@ -98,17 +134,27 @@ fn the_annotation_overrides_budgets_claims_and_zones_and_nothing_else() {
         assert_eq!(found, [plain, insisting], "{spec}");
     }
     let selector = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": ["a", "b"]}, {"key": "canary", "operator": "DoesNotExist"}]});
-    let budget: Budget = from_value(json!({"spec": {"maxUnavailable": "0%", "selector": selector}})).unwrap();
+    let budget: Budget =
+        from_value(json!({"spec": {"maxUnavailable": "0%", "selector": selector}})).unwrap();
     let covers = |labels: Value| budget.covers("", &from_value(labels).unwrap());
-    assert!(budget.asks_first() && covers(json!({"app": "b"})) && !covers(json!({"app": "b", "canary": ""})));
+    assert!(
+        budget.asks_first()
+            && covers(json!({"app": "b"}))
+            && !covers(json!({"app": "b", "canary": ""}))
+    );
 }
 
 #[test]
 fn a_hand_over_ends_by_an_eviction_or_is_undone() {
     let failed = |message: &str| json!({"conditions": [{"reason": "FailedCreate", "message": message, "lastTransitionTime": in_seconds(-4)}]});
-    let (quota, outage, well) = (failed("pods \"web\" is forbidden: exceeded quota"), failed("Timeout"), json!({}));
-    let requests = |asked: Option<i64>, refused: Option<i64>| Requests { asked: asked.map(in_seconds), refused: refused.map(in_seconds) };
-    let (asked, unasked, wait) = (requests(Some(-5), None), requests(Some(-61), None), |at| Next::Wait(in_seconds(at)));
+    let (quota, outage, well) =
+        (failed("pods \"web\" is forbidden: exceeded quota"), failed("Timeout"), json!({}));
+    let requests = |asked: Option<i64>, refused: Option<i64>| Requests {
+        asked: asked.map(in_seconds),
+        refused: refused.map(in_seconds),
+    };
+    let (asked, unasked, wait) =
+        (requests(Some(-5), None), requests(Some(-61), None), |at| Next::Wait(in_seconds(at)));
     let (one, slow, four) = (json!({}), json!({"minReadySeconds": 30}), json!({"replicas": 4}));
     let (staying, going) = ((Some(-10), true), (Some(-10), false));
     for (spec, status, others, (since, until), requests, expected) in [
@@ -126,19 +172,35 @@ fn a_hand_over_ends_by_an_eviction_or_is_undone() {
         (&one, &well, &[], (-300, 0), unasked, wait(5)),
         (&one, &well, &[], (-305, -5), unasked, Next::HandBack(Undone::Unasked)),
         (&one, &well, &[staying], (-100, 200), requests(None, Some(-1)), Next::Retire),
-        (&one, &well, &[staying], (-302, -2), requests(None, Some(-1)), Next::HandBack(Undone::Refused)),
+        (
+            &one,
+            &well,
+            &[staying],
+            (-302, -2),
+            requests(None, Some(-1)),
+            Next::HandBack(Undone::Refused),
+        ),
         (&one, &quota, &[], (-4, 296), asked, Next::HandBack(Undone::CannotCreate)),
         (&one, &outage, &[], (-100, 200), asked, wait(200)),
         (&json!({"replicas": 0}), &well, &[], (-100, 200), asked, Next::HandBack(Undone::Unwanted)),
-        (&json!({"strategy": {}}), &well, &[], (-100, 200), asked, Next::HandBack(Undone::Unwanted)),
+        (
+            &json!({"strategy": {}}),
+            &well,
+            &[],
+            (-100, 200),
+            asked,
+            Next::HandBack(Undone::Unwanted),
+        ),
     ] {
-        let (config, deployment, mut census) = (replacing(), deployment(spec, status), Census::default());
+        let (config, deployment, mut census) =
+            (replacing(), deployment(spec, status), Census::default());
         let (pod, departure) = (handed_over(&mark(since, until)), departing(&config, "cordon", ""));
         census.add(&deployment, &pod, true, noon());
         for (ready, is_staying) in others {
             census.add(&deployment, &of_web("", *ready), *is_staying, noon());
         }
-        let found = next(&config, Some(&departure), &pod, Some((&deployment, &census)), requests, noon());
+        let found =
+            next(&config, Some(&departure), &pod, Some((&deployment, &census)), requests, noon());
         assert_eq!(found, expected, "{spec} {status} with {others:?}, from {since} to {until}");
     }
 }
@@ -147,21 +209,33 @@ fn a_hand_over_ends_by_an_eviction_or_is_undone() {
 fn a_mark_that_makes_no_sense_holds_nothing_and_a_copied_label_means_nothing() {
     let ends = |pod: &Pod| hold_ends(&replacing(), None, pod, noon()).filter(|end| *end > noon());
     assert_eq!(ends(&handed_over(&mark(0, 300))), Some(in_seconds(300)));
-    for words in ["", "hand-over=soon", &mark(0, 86_400), &format!("{} replace-first=false", mark(0, 300))] {
+    for words in
+        ["", "hand-over=soon", &mark(0, 86_400), &format!("{} replace-first=false", mark(0, 300))]
+    {
         assert_eq!(ends(&handed_over(words)), None, "{words}");
     }
     let mut copy = of_web("", Some(0));
     copy.metadata.labels = handed_over("").metadata.labels;
     assert!(!copy.has_hand_over_marks());
-    let left_over = |config: &Config, until| is_left_over(config, &handed_over(&mark(-300, until)), noon());
-    assert_eq!([left_over(&replacing(), -60), left_over(&replacing(), -61), left_over(&Config::default(), 9)], [false, true, true]);
+    let left_over =
+        |config: &Config, until| is_left_over(config, &handed_over(&mark(-300, until)), noon());
+    assert_eq!(
+        [
+            left_over(&replacing(), -60),
+            left_over(&replacing(), -61),
+            left_over(&Config::default(), 9)
+        ],
+        [false, true, true]
+    );
 }
 
 #[test]
 fn an_autoscalers_annotation_is_set_and_taken_away_only_if_it_is_not_the_authors() {
     const KEY: &str = "karpenter.sh/do-not-disrupt";
     let web = deployment(&json!({}), &json!({}));
-    let patch = |words| of_web(words, Some(0)).handing_over(&web, (noon(), in_seconds(300)), &[KEY])["metadata"]["annotations"].take();
+    let patch = |words| {
+        of_web(words, Some(0)).handing_over(&web, (noon(), in_seconds(300)), &[KEY])["metadata"]["annotations"].take()
+    };
     assert_eq!(patch("do-not-disrupt=false").get(KEY), None);
     let mut added = patch("");
     assert_eq!(added[KEY], "1205s", "from the pod's start until just after the hold");
@@ -172,5 +246,8 @@ fn an_autoscalers_annotation_is_set_and_taken_away_only_if_it_is_not_the_authors
     assert_eq!(pod.handing_back(noon())["metadata"]["annotations"].get(KEY), Some(&Value::Null));
     added[KEY] = "true".into();
     pod.metadata.annotations = from_value(added).unwrap();
-    assert!(pod.must_not_be_disrupted() && pod.handing_back(noon())["metadata"]["annotations"].get(KEY).is_none());
+    assert!(
+        pod.must_not_be_disrupted()
+            && pod.handing_back(noon())["metadata"]["annotations"].get(KEY).is_none()
+    );
 }

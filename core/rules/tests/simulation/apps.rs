@@ -35,8 +35,12 @@ pub fn apply(pod: &mut Pod, patch: &Value) {
     for change in patch["ownerReferences"].as_array().into_iter().flatten() {
         let known = metadata.owner_references.iter().position(|it| change["uid"] == *it.uid);
         match known {
-            Some(index) if change["$patch"] == "delete" => drop(metadata.owner_references.remove(index)),
-            Some(index) => metadata.owner_references[index].controller = change["controller"] == true,
+            Some(index) if change["$patch"] == "delete" => {
+                drop(metadata.owner_references.remove(index));
+            }
+            Some(index) => {
+                metadata.owner_references[index].controller = change["controller"] == true;
+            }
             None => metadata.owner_references.push(from_value(change.clone()).unwrap()),
         }
     }
@@ -50,5 +54,6 @@ pub fn apply(pod: &mut Pod, patch: &Value) {
     if patch["annotations"].get("karpenter.sh/do-not-disrupt") == Some(&Value::Null) {
         metadata.annotations.do_not_disrupt = None;
     }
-    metadata.annotations = from_value::<Annotations>(set("annotations")).unwrap().over(metadata.annotations);
+    metadata.annotations =
+        from_value::<Annotations>(set("annotations")).unwrap().over(metadata.annotations);
 }

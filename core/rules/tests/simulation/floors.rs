@@ -61,7 +61,10 @@ pub struct Draw {
 
 impl Draw {
     pub fn any() -> impl Strategy<Value = Self> {
-        let down = || weighted(0.3, (0..40_i64, 1..90_i64)).prop_map(|it| it.map_or(0..0, |(from, length)| from..from + length));
+        let down = || {
+            weighted(0.3, (0..40_i64, 1..90_i64))
+                .prop_map(|it| it.map_or(0..0, |(from, length)| from..from + length))
+        };
         let drain = (5..14_i64, prop_oneof![Just(0), 0..20_i64], weighted(0.3, 1..30_i64));
         (
             (1..6_usize, 0..3_usize, prop_oneof![Just(0), Just(3)]),
@@ -70,7 +73,17 @@ impl Draw {
             [(0..4_i64, down()), (0..4_i64, down())],
             vec(any::<u8>(), 101),
         )
-            .prop_map(|((replicas, max_unavailable, min_ready), drains, scaled, lastcall, dice)| Self { replicas, max_unavailable, min_ready, drains, scaled, lastcall, dice })
+            .prop_map(
+                |((replicas, max_unavailable, min_ready), drains, scaled, lastcall, dice)| Self {
+                    replicas,
+                    max_unavailable,
+                    min_ready,
+                    drains,
+                    scaled,
+                    lastcall,
+                    dice,
+                },
+            )
     }
 }
 
@@ -107,15 +120,35 @@ pub struct Run<'a> {
     pub log: Vec<String>,
 }
 
-pub const SITUATIONS: [&str; 5] = ["it passes at once", "it is replaced", "it is evicted at the limit", "it is handed back", "it is finished after its node reopened"];
+pub const SITUATIONS: [&str; 5] = [
+    "it passes at once",
+    "it is replaced",
+    "it is evicted at the limit",
+    "it is handed back",
+    "it is finished after its node reopened",
+];
 
 impl<'a> Run<'a> {
     pub fn play(draw: &'a Draw, slip: Option<Slip>) -> Self {
         let mut config = Config::of_default_values();
-        (config.gates.replace_first, config.gates.replace_first_limit) = (true, Duration::from_secs(LIMIT));
-        config.commit_bound = Duration::from_secs(if slip == Some(Slip::EvictionsInFlight) { 0 } else { 4 });
+        (config.gates.replace_first, config.gates.replace_first_limit) =
+            (true, Duration::from_secs(LIMIT));
+        config.commit_bound =
+            Duration::from_secs(if slip == Some(Slip::EvictionsInFlight) { 0 } else { 4 });
         let (pods, writes, broken, seen, log) = Default::default();
-        let mut run = Self { draw, slip, config, now: 0, throws: 0, pods, writes, excused_until: 0, broken, seen, log };
+        let mut run = Self {
+            draw,
+            slip,
+            config,
+            now: 0,
+            throws: 0,
+            pods,
+            writes,
+            excused_until: 0,
+            broken,
+            seen,
+            log,
+        };
         while run.now < END {
             run.store_writes();
             run.run_controllers();
@@ -126,7 +159,11 @@ impl<'a> Run<'a> {
             run.now += 1;
         }
         let live: Vec<_> = run.live().map(|index| &run.pods[index].pod).collect();
-        if live.len() != run.replicas() || live.iter().any(|pod| !apps::is_with_its_replica_set(pod) || pod.has_hand_over_marks()) {
+        if live.len() != run.replicas()
+            || live
+                .iter()
+                .any(|pod| !apps::is_with_its_replica_set(pod) || pod.has_hand_over_marks())
+        {
             run.broken.insert(6);
         }
         run
@@ -152,27 +189,38 @@ impl<'a> Run<'a> {
 
     /// A drain that is stopped uncordons its node.
     fn is_cordoned(&self, node: usize, at: i64) -> bool {
-        let is_in = |(from, wait, lasts): &(i64, i64, Option<i64>)| at >= *from && lasts.is_none_or(|it| at < from + wait + it);
+        let is_in = |(from, wait, lasts): &(i64, i64, Option<i64>)| {
+            at >= *from && lasts.is_none_or(|it| at < from + wait + it)
+        };
         self.draw.drains.get(node).is_some_and(is_in)
     }
 
     fn departure(&self, node: usize, at: i64) -> Option<Departure> {
         let facts = Node { enforced: true, ready: true, ..Node::default() };
-        self.is_cordoned(node, at).then(|| Departure::new(&self.config, Sources::beginning(&facts, Way::Cordon), time(self.now)))
+        self.is_cordoned(node, at).then(|| {
+            Departure::new(&self.config, Sources::beginning(&facts, Way::Cordon), time(self.now))
+        })
     }
 
     fn run_controllers(&mut self) {
-        let mut own: Vec<_> = self.live().filter(|it| apps::is_with_its_replica_set(&self.pods[*it].pod)).collect();
+        let mut own: Vec<_> =
+            self.live().filter(|it| apps::is_with_its_replica_set(&self.pods[*it].pod)).collect();
         own.sort_by_key(|index| self.pods[*index].ready_at);
         for surplus in own.iter().skip(self.replicas()) {
             self.pods[*surplus].pod.metadata.deletion_timestamp = Some(time(self.now));
         }
         for _ in own.len()..self.replicas() {
-            let open: Vec<_> = (0..NODES).filter(|node| !self.is_cordoned(*node, self.now)).collect();
+            let open: Vec<_> =
+                (0..NODES).filter(|node| !self.is_cordoned(*node, self.now)).collect();
             let (node, mut pod) = (open[self.throw(open.len())], Pod::default());
             apps::adopt(&mut pod);
             let takes = if self.now == 0 { 0 } else { [1, 1, 2, 4, 8, 8, 9, 70][self.throw(8)] };
-            self.pods.push(Placed { pod, node, ready_at: self.now + takes, requests: Default::default() });
+            self.pods.push(Placed {
+                pod,
+                node,
+                ready_at: self.now + takes,
+                requests: Default::default(),
+            });
         }
         for placed in self.pods.iter_mut().filter(|it| it.ready_at == self.now) {
             apps::make_ready(&mut placed.pod, self.now);
@@ -183,7 +231,10 @@ impl<'a> Run<'a> {
         let version = is_conditional.then(|| self.pods[pod].pod.metadata.resource_version.clone());
         let due = self.now + [1, 1, 2, 4][self.throw(4)];
         let (Placed { node, ready_at, .. }, now) = (&self.pods[pod], self.now);
-        let what = patch.as_ref().map_or(if is_conditional { "lastcall's eviction" } else { "an eviction" }, |_| "a patch");
+        let what = patch.as_ref().map_or(
+            if is_conditional { "lastcall's eviction" } else { "an eviction" },
+            |_| "a patch",
+        );
         self.log.push(format!("{now:>4} {what} of pod {pod}, on node {node} and Ready at {ready_at}, is stored at {due}"));
         self.writes.push(Write { due, pod, version, patch });
     }
@@ -193,9 +244,12 @@ impl<'a> Run<'a> {
             self.excused_until = self.now + 8;
         }
         let now = self.now;
-        for Write { pod, version, patch, .. } in self.writes.extract_if(.., |it| it.due <= now).collect::<Vec<_>>() {
+        for Write { pod, version, patch, .. } in
+            self.writes.extract_if(.., |it| it.due <= now).collect::<Vec<_>>()
+        {
             let Placed { pod, ready_at, .. } = &mut self.pods[pod];
-            if pod.is_terminating() || version.is_some_and(|it| it != pod.metadata.resource_version) {
+            if pod.is_terminating() || version.is_some_and(|it| it != pod.metadata.resource_version)
+            {
                 continue;
             }
             pod.metadata.resource_version.push('+');
@@ -207,7 +261,11 @@ impl<'a> Run<'a> {
             let is_available = |ready_at: i64| ready_at + self.draw.min_ready <= now;
             let was_counted = is_available(*ready_at) && now > *ready_at + 4;
             let left = self.live().filter(|it| is_available(self.pods[*it].ready_at)).count();
-            let floor = self.replicas().saturating_sub(self.draw.max_unavailable).max(1).min(self.replicas());
+            let floor = self
+                .replicas()
+                .saturating_sub(self.draw.max_unavailable)
+                .max(1)
+                .min(self.replicas());
             if was_counted && left < floor && now >= self.excused_until {
                 self.broken.insert(5);
             }
@@ -218,9 +276,13 @@ impl<'a> Run<'a> {
     fn census(&self, watched: i64) -> Census {
         let (mut census, deployment) = (Census::default(), self.deployment());
         for Placed { pod, node, .. } in &self.pods {
-            let is_read = Census::needs_its_node_read(pod, time(self.now)) && self.slip != Some(Slip::NewPods);
+            let is_read = Census::needs_its_node_read(pod, time(self.now))
+                && self.slip != Some(Slip::NewPods);
             let watched = if is_read { self.now } else { watched };
-            let (mut pod, is_staying) = (pod.clone(), !self.is_cordoned(*node, watched) || self.slip == Some(Slip::Cordons));
+            let (mut pod, is_staying) = (
+                pod.clone(),
+                !self.is_cordoned(*node, watched) || self.slip == Some(Slip::Cordons),
+            );
             if self.slip == Some(Slip::Marks) {
                 apps::adopt(&mut pod);
             }
@@ -231,7 +293,10 @@ impl<'a> Run<'a> {
 
     fn drain(&mut self, node: usize) {
         let (from, wait, _) = self.draw.drains[node];
-        if !self.is_cordoned(node, self.now) || self.now < from + wait || (self.now - from - wait) % 5 != 0 {
+        if !self.is_cordoned(node, self.now)
+            || self.now < from + wait
+            || (self.now - from - wait) % 5 != 0
+        {
             return;
         }
         for pod in self.live().filter(|it| self.pods[*it].node == node).collect::<Vec<_>>() {
@@ -244,9 +309,11 @@ impl<'a> Run<'a> {
 
     /// Whether the eviction passes.
     fn review(&mut self, replica: usize, index: usize) -> bool {
-        let ((lag, down), Placed { pod, node, .. }) = (&self.draw.lastcall[replica], &self.pods[index]);
+        let ((lag, down), Placed { pod, node, .. }) =
+            (&self.draw.lastcall[replica], &self.pods[index]);
         let (now, departure) = (time(self.now), self.departure(*node, self.now).unwrap());
-        let is_held = hold_ends(&self.config, Some(&departure), pod, now).is_some_and(|end| now < end);
+        let is_held =
+            hold_ends(&self.config, Some(&departure), pod, now).is_some_and(|end| now < end);
         let has_seen = self.is_cordoned(*node, self.now - lag) || self.slip == Some(Slip::WatchLag);
         match by_departure(&self.config, &departure, pod, Namespace::default(), now) {
             Err(LeftAlone::NotReady) if !is_held => return true,
@@ -276,13 +343,27 @@ impl<'a> Run<'a> {
         if down.contains(&self.now) {
             return self.pods.iter_mut().for_each(|it| it.requests[replica] = Requests::default());
         }
-        for index in self.live().filter(|it| self.pods[*it].pod.has_hand_over_marks()).collect::<Vec<_>>() {
+        for index in
+            self.live().filter(|it| self.pods[*it].pod.has_hand_over_marks()).collect::<Vec<_>>()
+        {
             let Placed { pod, node, requests, .. } = &self.pods[index];
-            let (departure, census) = (self.departure(*node, self.now - lag), self.census(self.now - lag));
-            let patch = match next(&self.config, departure.as_ref(), pod, Some((&self.deployment(), &census)), requests[replica], now) {
+            let (departure, census) =
+                (self.departure(*node, self.now - lag), self.census(self.now - lag));
+            let patch = match next(
+                &self.config,
+                departure.as_ref(),
+                pod,
+                Some((&self.deployment(), &census)),
+                requests[replica],
+                now,
+            ) {
                 Next::Wait(_) => continue,
                 Next::Retire => {
-                    self.seen.insert(if departure.is_some() { "it is replaced" } else { "it is finished after its node reopened" });
+                    self.seen.insert(if departure.is_some() {
+                        "it is replaced"
+                    } else {
+                        "it is finished after its node reopened"
+                    });
                     None
                 }
                 Next::Evict => {

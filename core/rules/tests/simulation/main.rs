@@ -76,7 +76,14 @@ fn no_drains_take_a_deployment_below_its_floor_or_leave_it_a_pod() {
 #[test]
 fn each_precaution_for_a_deployment_is_needed() {
     use Slip::{Cordons, EvictionsInFlight, HandingBack, Marks, NewPods, WatchLag};
-    for (slip, rule) in [(Cordons, 5), (WatchLag, 5), (NewPods, 5), (Marks, 5), (EvictionsInFlight, 5), (HandingBack, 6)] {
+    for (slip, rule) in [
+        (Cordons, 5),
+        (WatchLag, 5),
+        (NewPods, 5),
+        (Marks, 5),
+        (EvictionsInFlight, 5),
+        (HandingBack, 6),
+    ] {
         let breaks_it = |it: Draw| Run::play(&it, Some(slip)).broken.contains(&rule);
         assert!(drawn(Draw::any()).any(breaks_it), "{slip:?} goes unnoticed");
     }

@@ -13,10 +13,15 @@ impl World<'_> {
     /// For a pod whose eviction nothing holds.
     pub fn hands_over(&mut self, member: &Member, index: usize) -> bool {
         let (pod, now) = (&self.pods[index].pod, time(self.now));
-        let Some(departure) = member.nodes.departure_as(NODE, Newer::node(&self.node), now) else { return false };
+        let Some(departure) = member.nodes.departure_as(NODE, Newer::node(&self.node), now) else {
+            return false;
+        };
         let namespace = (context(&self.config, &departure, None, self.now).namespace)(pod);
-        let Ok(until) = by_departure(&self.config, &departure, pod, namespace, now) else { return false };
-        let heeded: Vec<_> = departure.remover().opt_outs.iter().map(|it| it.annotation()).collect();
+        let Ok(until) = by_departure(&self.config, &departure, pod, namespace, now) else {
+            return false;
+        };
+        let heeded: Vec<_> =
+            departure.remover().opt_outs.iter().map(|it| it.annotation()).collect();
         let patch = pod.handing_over(&apps::deployment(1, 0, 0), (now, until), &heeded);
         self.say(&format!("pod {index} is handed over"));
         self.change_pod(index, false, |pod| apps::apply(pod, &patch));
@@ -40,10 +45,21 @@ impl World<'_> {
             census.add(&deployment, &replacement, true, now);
             let requests = Requests { asked: Some(now), refused: placed.refused.map(time) };
             let departure = member.nodes.departure(NODE, now);
-            match next(&self.config, departure.as_ref(), &placed.pod, Some((&deployment, &census)), requests, now) {
+            match next(
+                &self.config,
+                departure.as_ref(),
+                &placed.pod,
+                Some((&deployment, &census)),
+                requests,
+                now,
+            ) {
                 Next::Wait(_) => {}
                 step @ (Next::Retire | Next::Evict) => {
-                    self.seen.insert(if step == Next::Retire { "a pod is replaced" } else { "a replacement is late" });
+                    self.seen.insert(if step == Next::Retire {
+                        "a pod is replaced"
+                    } else {
+                        "a replacement is late"
+                    });
                     self.pods[index].tried.get_or_insert(self.now);
                     if !(self.reaches_a_replica(index) && self.evict(index)) {
                         self.pods[index].refused = Some(self.now);

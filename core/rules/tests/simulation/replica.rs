@@ -26,7 +26,9 @@ pub fn context<'a>(
 ) -> Context<'a> {
     let namespace: &dyn Fn(&Pod) -> Namespace = match blindfold {
         Some(Blindfold::Exemptions) => &|_| Namespace::default(),
-        _ => &|pod| Namespace { exempt: pod.metadata.namespace == "exempt", ..Namespace::default() },
+        _ => {
+            &|pod| Namespace { exempt: pod.metadata.namespace == "exempt", ..Namespace::default() }
+        }
     };
     Context { config, departure, namespace, now: time(now) }
 }

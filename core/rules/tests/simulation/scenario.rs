@@ -178,7 +178,8 @@ impl Scenario {
         (config.gates.let_finish, config.gates.let_finish_jobs) =
             (self.let_finish, self.let_finish);
         config.gates.let_finish_limit = Duration::from_secs(LIMIT.unsigned_abs());
-        (config.gates.replace_first, config.gates.replace_first_limit) = (self.replace_first, Duration::from_secs(40));
+        (config.gates.replace_first, config.gates.replace_first_limit) =
+            (self.replace_first, Duration::from_secs(40));
         config
     }
 }

@@ -254,6 +254,15 @@ impl<'a> World<'a> {
             crate::apps::adopt(&mut pod);
             crate::apps::make_ready(&mut pod, self.now);
         }
-        Placed { pod, of, owner, created: self.now, stopped: None, tried: None, refused: None, is_over: false }
+        Placed {
+            pod,
+            of,
+            owner,
+            created: self.now,
+            stopped: None,
+            tried: None,
+            refused: None,
+            is_over: false,
+        }
     }
 }

@@ -8,6 +8,9 @@
   resources: [pods]
   verbs: [get, list, watch]
 - apiGroups: [""]
+  resources: [namespaces]
+  verbs: [list, watch]
+- apiGroups: [""]
   resources: [events]
   verbs: [create, patch]
 - apiGroups: [lastcall.internal]
@@ -61,11 +64,6 @@
 - apiGroups: [""]
   resources: [pods]
   verbs: [patch]
-{{- end }}
-{{- if or .Values.letFinish.enabled .Values.deletionGate.enabled $replaces }}
-- apiGroups: [""]
-  resources: [namespaces]
-  verbs: [list, watch]
 {{- end }}
 {{- if eq (include "lastcall.injectsCaBundle" .) "true" }}
 - apiGroups: [admissionregistration.k8s.io]

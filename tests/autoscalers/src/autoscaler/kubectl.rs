@@ -36,7 +36,10 @@ pub async fn replace_pool(cluster: &Cluster, way: Way) -> Result<u32> {
         join_all(pool.iter().map(|_| cluster.add_node())).await;
         hung = join_all(pool.iter().map(&drain)).await.into_iter().sum();
     } else {
-        join_all(pool.iter().filter(|_| way == Way::CordonedFirst).map(|node| cluster.cordon(node))).await;
+        join_all(
+            pool.iter().filter(|_| way == Way::CordonedFirst).map(|node| cluster.cordon(node)),
+        )
+        .await;
         for node in &pool {
             cluster.add_node().await;
             hung += drain(node).await;

@@ -64,7 +64,9 @@ fn path_in(variable: &str) -> Result<PathBuf> {
 
 /// Names everything that is missing, before any cluster starts.
 pub fn check_programs(autoscalers: impl Iterator<Item = Autoscaler>) -> Result<()> {
-    let needed = autoscalers.filter(|one| *one != Autoscaler::Kubectl).flat_map(|one| [Some(one.variable().into()), one.variable_of_crds()]);
+    let needed = autoscalers
+        .filter(|one| *one != Autoscaler::Kubectl)
+        .flat_map(|one| [Some(one.variable().into()), one.variable_of_crds()]);
     let needed: BTreeSet<String> = needed.flatten().collect();
     let errors = needed.iter().filter_map(|name| path_in(name).err());
     let missing: Vec<_> = errors.map(|error| format!("{error:#}")).collect();
@@ -82,7 +84,9 @@ pub fn check_programs(autoscalers: impl Iterator<Item = Autoscaler>) -> Result<(
 pub async fn set_up(cluster: &Cluster, run: &Run) -> Result<()> {
     match run.cell.scenario.autoscaler.variable_of_crds() {
         Some(crds) => karpenter::set_up(cluster, &path_in(&crds)?, run).await,
-        None if run.cell.scenario.way.is_by_hand() => kubectl::set_up(cluster, run.cell.scenario.size).await,
+        None if run.cell.scenario.way.is_by_hand() => {
+            kubectl::set_up(cluster, run.cell.scenario.size).await
+        }
         None => cluster_autoscaler::set_up(cluster, run.cell.scenario.size).await,
     }
 }

@@ -34,13 +34,15 @@ pub enum Load {
     Volumes,
     /// Another webhook holds each binding for 3 s.
     SlowWebhook,
+    /// Ordinary Jobs, which lastcall lets finish.
+    LetFinish,
 }
 
 impl Load {
     /// Goes on until it is dropped. Every run gets the same Jobs.
     pub async fn run(self, cluster: &Cluster, observer: &Observer) {
         match self {
-            Self::Plain | Self::Tolerating => self.create_jobs(cluster).await,
+            Self::Plain | Self::Tolerating | Self::LetFinish => self.create_jobs(cluster).await,
             Self::Volumes => {
                 add_storage_class(cluster).await;
                 tokio::join!(provision_volumes(cluster, observer), self.create_jobs(cluster));
@@ -61,7 +63,7 @@ impl Load {
             let pod = match self {
                 Self::Tolerating => pod.tolerating_everything(),
                 Self::Volumes => pod.with(new_claim(cluster, &name).await),
-                Self::Plain | Self::SlowWebhook => pod,
+                Self::Plain | Self::SlowWebhook | Self::LetFinish => pod,
             };
             pod.running_for(dice.random_range(JOB_SECONDS)).job().await;
         }

@@ -56,8 +56,21 @@ impl Drains {
         let nodes = if self.short { NODES_IF_SHORT } else { NODES };
         let mut report = Report::default();
         report.begin_column(nodes);
-        for &load in if self.load.is_empty() { Load::value_variants() } else { &self.load } {
+        for &load in Load::value_variants()
+            .iter()
+            .filter(|it| self.load.is_empty() || self.load.contains(it))
+        {
             eprintln!("replacing {nodes} nodes under the load {load}");
+            // It comes last, and the others run with default values.
+            let lets_jobs_finish = load == Load::LetFinish;
+            if lets_jobs_finish {
+                clusters
+                    .1
+                    .upgrade(serde_json::json!({"letFinish": {"enabled": true, "jobs": true}}))
+                    .await;
+                clusters.1.wait_until_old_replicas_left().await;
+                clusters.1.wait_until_protecting().await;
+            }
             let (unguarded, guarded) =
                 (clusters.0.another_tenant().await, clusters.1.another_tenant().await);
             // Side by side, so that both share the machine's ups and downs.
@@ -65,12 +78,13 @@ impl Drains {
                 Box::pin(replace(&unguarded, nodes, load)),
                 Box::pin(replace(&guarded, nodes, load))
             );
-            // With default values no job is waited for, however long it has been on a drained node.
-            let audit = guarded.audit_against(|| with.observer.figures().counts(f64::MAX)).await;
+            let audit = guarded
+                .audit_against(|| with.observer.figures().counts_with_seconds(lets_jobs_finish))
+                .await;
             judge_pods(load, &without.figures, &with.figures, &audit, &mut report);
             let drains = format!("{}, {}", without.drains.with_range(), with.drains.with_range());
             report.note(&format!("{load}: ms for a drain, unguarded and guarded"), drains);
-            if !self.short {
+            if !self.short && !lets_jobs_finish {
                 judge_times(load, &without, &with, &mut report);
             }
         }
@@ -98,7 +112,11 @@ async fn replace(cluster: &Cluster, nodes: usize, load: Load) -> Replacement {
             let drain = ["drain", node.name(), "--ignore-daemonsets"];
             let drained = drains.time(cluster.kubectl(&drain)).await;
             // Such as a warning of lastcall's, or an eviction that has to be tried again.
-            eprint!("{}", drained.stderr);
+            drained
+                .stderr
+                .lines()
+                .filter(|it| !it.contains("to finish"))
+                .for_each(|it| eprintln!("{it}"));
             drained.success();
             sleep(DRAIN_TO_TERMINATION).await;
             cluster.delete_node(node).await;

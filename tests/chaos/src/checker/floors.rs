@@ -17,7 +17,9 @@ pub struct Floors {
 impl Floors {
     /// `scene` is the event's node, after the event.
     pub fn review(&mut self, event: &Event, scene: &Scene, violations: &mut Vec<Violation>) {
-        let Object::Pod(Pod { service: Some(service), deleting, .. }) = &event.object else { return };
+        let Object::Pod(Pod { service: Some(service), deleting, .. }) = &event.object else {
+            return;
+        };
         let serving = self.serving.entry(service.deployment.clone()).or_default();
         if service.is_ready && !deleting && event.change != Change::Deleted {
             serving.insert(event.uid.clone());
@@ -25,7 +27,12 @@ impl Floors {
             self.replaced += usize::from(service.is_handed_over);
             if serving.len() < service.floor {
                 let detail = format!("pod {} left {} serving", event.name, serving.len());
-                violations.push(Violation { kind: Kind::BelowFloor, revision: event.revision, detail, intrusion: None });
+                violations.push(Violation {
+                    kind: Kind::BelowFloor,
+                    revision: event.revision,
+                    detail,
+                    intrusion: None,
+                });
             }
         }
     }

@@ -15,7 +15,10 @@ use drains::Drains;
 pub use drains::Fates;
 use floors::Floors;
 pub use intrusions::{Excuse, Intrusion};
-pub use objects::{Asker, BEING_REPLACED_LABEL, FLOOR_LABEL, COMPANION_LABEL, Change, Clearance, Event, Object, ROLE_LABEL, Verdict};
+pub use objects::{
+    Asker, BEING_REPLACED_LABEL, COMPANION_LABEL, Change, Clearance, Event, FLOOR_LABEL, Object,
+    ROLE_LABEL, Verdict,
+};
 
 /// A hook told its caller to go ahead.
 #[derive(Clone, Debug)]

@@ -212,7 +212,8 @@ impl Pod {
                 Some(Service {
                     deployment: metadata["labels"]["app"].as_str()?.to_owned(),
                     floor: floor.parse().ok()?,
-                    is_ready: items(&status["conditions"]).any(|c| c["type"] == "Ready" && c["status"] == "True"),
+                    is_ready: items(&status["conditions"])
+                        .any(|c| c["type"] == "Ready" && c["status"] == "True"),
                     is_handed_over: metadata["labels"][BEING_REPLACED_LABEL].is_string(),
                 })
             }),

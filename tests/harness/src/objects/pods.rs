@@ -9,7 +9,9 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{TENANT_LABEL, merge};
-use crate::{Cluster, Named, RUN_SECONDS, START_SECONDS, User, eventually, from_json, unique, until};
+use crate::{
+    Cluster, Named, RUN_SECONDS, START_SECONDS, User, eventually, from_json, unique, until,
+};
 
 /// A way onto a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -84,15 +84,22 @@ impl Kubelets {
     /// `None` once it has been Ready. A test may say otherwise after that.
     fn time_to_ready(&self, pod: &Pod) -> Option<Duration> {
         let (status, uid) = (pod.status.as_ref()?, pod.uid()?);
-        let holds = |kind: &str| status.conditions.iter().flatten().any(|it| it.type_ == kind && it.status == "True");
+        let holds = |kind: &str| {
+            status.conditions.iter().flatten().any(|it| it.type_ == kind && it.status == "True")
+        };
         let mut starting = lock(&self.starting);
         if status.start_time.is_some() && (holds("Ready") || !starting.contains_key(&uid)) {
             return starting.remove(&uid).and(None);
         }
         let seconds = pod.annotations().get(START_SECONDS).and_then(|it| it.parse().ok());
-        let remaining = Duration::from_secs(seconds.unwrap_or(0)).saturating_sub(starting.entry(uid).or_insert_with(Instant::now).elapsed());
+        let remaining = Duration::from_secs(seconds.unwrap_or(0))
+            .saturating_sub(starting.entry(uid).or_insert_with(Instant::now).elapsed());
         let mut gates = pod.spec.iter().flat_map(|spec| spec.readiness_gates.iter().flatten());
-        Some(if gates.all(|gate| holds(&gate.condition_type)) { remaining } else { remaining.max(RETRY) })
+        Some(if gates.all(|gate| holds(&gate.condition_type)) {
+            remaining
+        } else {
+            remaining.max(RETRY)
+        })
     }
 }
 

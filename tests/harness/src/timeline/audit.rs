@@ -21,6 +21,8 @@ pub struct Counts {
     pub evicted: RangeInclusive<u32>,
     pub finished: RangeInclusive<u32>,
     pub replaced: RangeInclusive<u32>,
+    /// Of work saved and of nodes held, give or take 5%.
+    pub seconds: Option<[RangeInclusive<u32>; 2]>,
 }
 
 /// One of `audit`'s totals, beside the test's count.
@@ -43,7 +45,10 @@ impl Total {
         self.audited > *self.counted.end() || (self.complete && !self.is_right())
     }
 
-    fn all(audit: &Value, Counts { lost, evicted, finished, replaced }: Counts) -> Vec<Self> {
+    fn all(
+        audit: &Value,
+        Counts { lost, evicted, finished, replaced, seconds }: Counts,
+    ) -> Vec<Self> {
         let total = |(name, field, coverage, counted): (&str, &str, &str, _)| {
             // An earlier release lacks the later totals.
             let audited = audit["summary"].get(field)?;
@@ -55,9 +60,15 @@ impl Total {
             ("lost", "podsLost", "complete", lost),
             ("evicted", "podsEvicted", "evictionsComplete", evicted),
             ("finished", "jobsFinished", "evictionsComplete", finished),
-            ("replaced", "podsReplacedFirst", "evictionsComplete", replaced),
+            ("replaced", "podsReplacedFirst", "durationsComplete", replaced),
         ];
-        let totals: Vec<_> = totals.into_iter().filter_map(total).collect();
+        let seconds = seconds.into_iter().flat_map(|[saved, held]| {
+            [
+                ("s saved", "jobSecondsSaved", "durationsComplete", saved),
+                ("s held", "nodeSecondsHeld", "durationsComplete", held),
+            ]
+        });
+        let totals: Vec<_> = totals.into_iter().chain(seconds).filter_map(total).collect();
         assert!(totals.len() >= 3, "audit lacks a total: {audit}");
         totals
     }

@@ -7,6 +7,7 @@ mod replay;
 mod services;
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 pub use audit::{Counts, Total};
 pub use observer::{Observer, is_ready};
@@ -42,6 +43,11 @@ pub struct Figures {
     pub jobs_evicted: u32,
     /// For each job that finished on a closed node, for how long that had been draining.
     pub finished_after: Vec<f64>,
+    /// For how long those jobs had run when their drains began.
+    pub job_seconds_saved: f64,
+    /// For how long nodes had a pod that was handed over, and drained nodes a running job.
+    pub node_seconds_replacing: f64,
+    pub node_seconds_with_jobs: f64,
     /// The most pods of one service that were missing at once.
     pub most_down: u32,
     /// The times that a service had no ready pod, and for how long in all.
@@ -79,9 +85,22 @@ impl Figures {
             // A helper insisted on its node, so its end there need not be called a loss.
             lost: at_least(self.pods_lost(), self.helpers_lost),
             evicted: at_least(self.pods_evicted, 0),
+            seconds: None,
             replaced: self.pods_replaced..=self.pods_handed_over,
             finished: count(waited_for)..=count(&self.finished_after),
         }
+    }
+
+    /// The same with the seconds, where nothing but `letFinish.jobs` waits for a job.
+    pub fn counts_with_seconds(&self, lets_jobs_finish: bool) -> Counts {
+        let [saved, held] = [self.job_seconds_saved, self.node_seconds_with_jobs]
+            .map(|it| if lets_jobs_finish { it } else { 0.0 });
+        let whole = |seconds: f64| {
+            u32::try_from(Duration::from_secs_f64(seconds + 0.5).as_secs()).expect("a short run")
+        };
+        let near = |seconds: f64| whole(0.95 * seconds)..=whole(1.05 * seconds);
+        let seconds = Some([saved, held + self.node_seconds_replacing].map(near));
+        Counts { seconds, ..self.counts(if lets_jobs_finish { 2.0 } else { f64::MAX }) }
     }
 }
 

@@ -114,6 +114,7 @@ struct Replay {
     /// Each with the time of its creation.
     pods: HashMap<String, (Clock, PodState)>,
     ended: HashSet<String>,
+    started: HashMap<String, f64>,
     /// The nodes and controllers that have had an eviction.
     evictions: HashSet<(Option<String>, String)>,
     /// The pods that landed on a draining node, and whether that followed such an eviction.
@@ -148,6 +149,13 @@ impl Replay {
             has_room |= machine.state == NodeState::Open && pods < CPUS_PER_NODE;
             let is_tainted = matches!(machine.state, NodeState::Tainted | NodeState::Draining);
             machine.idle = if is_tainted && pods == 0 { machine.idle + passed } else { 0.0 };
+            let here =
+                || self.pods.values().map(|it| &it.1).filter(|pod| pod.node.as_ref() == Some(name));
+            let has_job = here().any(|pod| pod.kind == Kind::Job && pod.stage == Stage::Running);
+            self.figures.node_seconds_with_jobs +=
+                if has_job && machine.draining_since.is_some() { passed } else { 0.0 };
+            self.figures.node_seconds_replacing +=
+                if here().any(|pod| pod.is_handed_over) { passed } else { 0.0 };
             self.stranded.extend((machine.idle > STRANDED_AFTER).then(|| name.clone()));
         }
         self.figures.node_minutes += f64::from(count(&self.machines)) * passed / 60.0;
@@ -196,6 +204,9 @@ impl Replay {
                 self.latecomers.insert(name.into(), follows);
             }
         }
+        if pod.stage == Stage::Running {
+            self.started.entry(name.into()).or_insert(self.clock.all);
+        }
         if matches!(pod.stage, Stage::Pending | Stage::Running) {
             self.pods.insert(name.into(), (created, pod.clone()));
             return;
@@ -216,7 +227,13 @@ impl Replay {
         if let Some(machine) = machine.filter(|on| on.state.is_closed() && pod.kind.is_workload()) {
             machine.last_end = Some(now);
             let drained_for = machine.draining_since.map_or(0.0, |since| now - since);
-            figures.finished_after.extend((pod.stage == Stage::Succeeded).then_some(drained_for));
+            if pod.stage == Stage::Succeeded {
+                figures.finished_after.push(drained_for);
+                figures.job_seconds_saved += self
+                    .started
+                    .get(name)
+                    .map_or(0.0, |start| (now - drained_for - start).max(0.0));
+            }
         }
     }
 
@@ -245,7 +262,12 @@ impl Replay {
         }
 
         let services = self.pods.iter().filter(|(_, (_, pod))| pod.kind == Kind::Service);
-        let services = services.map(|(name, (_, pod))| Member { name, app: &pod.app, serves: pod.stage == Stage::Running, is_handed_over: pod.is_handed_over });
+        let services = services.map(|(name, (_, pod))| Member {
+            name,
+            app: &pod.app,
+            serves: pod.stage == Stage::Running,
+            is_handed_over: pod.is_handed_over,
+        });
         self.services.take_stock(services, is_start, self.clock.all, &mut self.figures);
 
         let (now, nodes) = (self.clock.all, count(&self.machines));
@@ -288,7 +310,10 @@ mod tests {
     /// `on` is empty for a pod that has no node.
     fn pod(name: &str, kind: Kind, on: &str, stage: Stage) -> Change {
         let node = (!on.is_empty()).then(|| on.into());
-        Change::Pod { name: name.into(), state: PodState { kind, app: "app".into(), node, stage, is_handed_over: false } }
+        Change::Pod {
+            name: name.into(),
+            state: PodState { kind, app: "app".into(), node, stage, is_handed_over: false },
+        }
     }
 
     fn log(changes: impl IntoIterator<Item = (f64, u64, Change)>) -> Log {
@@ -378,7 +403,9 @@ mod tests {
     #[test]
     fn an_outage_lasts_until_a_pod_is_ready_and_a_hand_over_has_none() {
         let handed_over = |name, stage| match pod(name, Service, "b", stage) {
-            Change::Pod { name, state } => Change::Pod { name, state: PodState { is_handed_over: true, ..state } },
+            Change::Pod { name, state } => {
+                Change::Pod { name, state: PodState { is_handed_over: true, ..state } }
+            }
             other => other,
         };
         let mut log = log([
@@ -394,7 +421,10 @@ mod tests {
 
         let figures = log.replay(30.0);
 
-        assert_eq!((figures.outages, figures.outage_seconds, figures.longest_overlap), (1, 8.0, 1.5));
+        assert_eq!(
+            (figures.outages, figures.outage_seconds, figures.longest_overlap),
+            (1, 8.0, 1.5)
+        );
         assert_eq!((figures.counts(0.0).replaced, figures.pods_left_over), (1..=1, 0));
     }
 

@@ -41,11 +41,21 @@ impl Services {
     }
 
     /// After each change. With `is_start`, it was there before the watch began.
-    pub fn take_stock<'a>(&mut self, pods: impl Iterator<Item = Member<'a>>, is_start: bool, now: f64, figures: &mut Figures) {
+    pub fn take_stock<'a>(
+        &mut self,
+        pods: impl Iterator<Item = Member<'a>>,
+        is_start: bool,
+        now: f64,
+        figures: &mut Figures,
+    ) {
         let mut counts = HashMap::<_, [u32; 3]>::new();
         for Member { name, app, serves, is_handed_over } in pods {
             let [all, serving, own] = counts.entry(app).or_default();
-            (*all, *serving, *own) = (*all + 1, *serving + u32::from(serves), *own + u32::from(serves && !is_handed_over));
+            (*all, *serving, *own) = (
+                *all + 1,
+                *serving + u32::from(serves),
+                *own + u32::from(serves && !is_handed_over),
+            );
             self.handed_over.extend(is_handed_over.then(|| name.to_owned()));
             if is_start {
                 self.all.entry(app.to_owned()).or_default().strength = *serving;
@@ -58,7 +68,8 @@ impl Services {
             figures.pods_left_over += all.saturating_sub(service.strength);
             figures.outages += u32::from(serving == 0 && !service.is_down);
             service.is_down = serving == 0;
-            service.whole_since = (own >= service.strength).then(|| service.whole_since.unwrap_or(now));
+            service.whole_since =
+                (own >= service.strength).then(|| service.whole_since.unwrap_or(now));
         }
     }
 }

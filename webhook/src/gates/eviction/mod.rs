@@ -113,7 +113,8 @@ impl Gate for EvictionGate {
         let is_left_alone = departure.zip(known).is_some_and(|(departure, it)| {
             !departure.is_enforced() || replacements.leaves_alone(departure, &it.pod)
         });
-        let is_held = may_be_a_job || (is_patient && !is_left_alone && replacements.holds_unchecked(id));
+        let is_held =
+            may_be_a_job || (is_patient && !is_left_alone && replacements.holds_unchecked(id));
         match known.filter(|_| !is_held) {
             Some(judged) => self.answer(review, judged),
             None => words::unchecked(id, &why, is_held),
@@ -149,13 +150,34 @@ impl EvictionGate {
     }
 
     /// Hands over a pod whose eviction nothing holds yet. An error says why that is not decided.
-    async fn replace_first(&self, review: &Review<Eviction>, mut judged: Judged, pod: Pod, deadline: Instant) -> Result<Judged, String> {
+    async fn replace_first(
+        &self,
+        review: &Review<Eviction>,
+        mut judged: Judged,
+        pod: Pod,
+        deadline: Instant,
+    ) -> Result<Judged, String> {
         let is_open = judged.hold.is_none() && self.member.config.gates.replace_first;
-        let Some(departure) = judged.departure.as_ref().filter(|_| is_open) else { return Ok(judged) };
-        if let Some(task) = judged.task.as_ref().filter(|_| pod.serves_its_neighbours() && departure.is_enforced()) {
-            let hold = || task.with(departure, |tracker, context| tracker.outlook(context, &pod).holds_eviction());
-            let is_decided = || hold().is_some() || !task.with(departure, |tracker, context| tracker.may_hand_over(context));
-            let _ = timeout_at(deadline.min(Instant::now() + HANDED_OVER_WITHIN), task.until(is_decided)).await;
+        let Some(departure) = judged.departure.as_ref().filter(|_| is_open) else {
+            return Ok(judged);
+        };
+        if let Some(task) =
+            judged.task.as_ref().filter(|_| pod.serves_its_neighbours() && departure.is_enforced())
+        {
+            let hold = || {
+                task.with(departure, |tracker, context| {
+                    tracker.outlook(context, &pod).holds_eviction()
+                })
+            };
+            let is_decided = || {
+                hold().is_some()
+                    || !task.with(departure, |tracker, context| tracker.may_hand_over(context))
+            };
+            let _ = timeout_at(
+                deadline.min(Instant::now() + HANDED_OVER_WITHIN),
+                task.until(is_decided),
+            )
+            .await;
             judged.hold = hold();
             return Ok(judged);
         }
@@ -210,7 +232,8 @@ impl EvictionGate {
         let Some(departure) = departure else {
             // A hand-over goes on when its node reopens, and so may its drain.
             let at = Timestamp::now();
-            let until = hold_ends(config, None, &pod, at).filter(|it| at < *it && drainer.can_wait(Duration::ZERO));
+            let until = hold_ends(config, None, &pod, at)
+                .filter(|it| at < *it && drainer.can_wait(Duration::ZERO));
             let hold = until.map(|until| Wait { until, rule: WaitRule::Replacement });
             return Ok(Judged { pod, departure: None, task: None, hold, at, warning: None });
         };
@@ -230,7 +253,14 @@ impl EvictionGate {
                 (Tracker::outlook_among(context, &pod, &listed), context.now)
             })
         };
-        Ok(Judged { pod, departure: Some(departure), task, hold: outlook.holds_eviction(), at, warning: None })
+        Ok(Judged {
+            pod,
+            departure: Some(departure),
+            task,
+            hold: outlook.holds_eviction(),
+            at,
+            warning: None,
+        })
     }
 
     fn answer(&self, review: &Review<Eviction>, judged: &Judged) -> Answer<Reason> {

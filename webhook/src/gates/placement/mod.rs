@@ -188,11 +188,17 @@ impl PlacementGate {
         let (config, now) = (&self.member.config, Timestamp::now());
         let is_binding = matches!(placement.route, Route::Binding(_));
         let arrival = Some(if is_binding { Arrival::Binding } else { Arrival::Created });
-        // With none, the node is gone, or a clearance has closed it ahead of its taint.
-        let departure = self.member.with(|member, _| member.nodes.departure(&placement.node, now));
+        let (departure, exists) = self.member.with(|member, _| {
+            (
+                member.nodes.departure(&placement.node, now),
+                member.nodes.get(&placement.node).is_some(),
+            )
+        });
+        // A node that is closed ahead of its taint has yet to be drained, which would evict the pod.
         let harm = |pod| {
-            let foreseen = departure.map(|it| Harm::foreseen(config, &it, pod, arrival, now));
-            foreseen.unwrap_or(Harm::seen(pod, false))
+            departure.map_or(Harm::seen(pod, exists), |it| {
+                Harm::foreseen(config, &it, pod, arrival, now)
+            })
         };
         let named = RecordedPod::from(id);
         RecordedPod {

@@ -24,12 +24,12 @@ pub struct Scan {
 
 #[derive(clap::Args)]
 pub struct Why {
-    /// node/NAME, pod/NAME, job/NAME or nodeclaim/NAME, which need not exist any more
+    /// node/NAME, pod/NAME, deployment/NAME, statefulset/NAME, job/NAME or nodeclaim/NAME, which need not exist any more
     #[arg(value_name = "KIND/NAME")]
     pub what: String,
     /// The name, if it comes as a word of its own
     pub name: Option<String>,
-    /// The namespace of the pod or Job [default: the context's]
+    /// The namespace of the pod or workload [default: the context's]
     #[arg(short, long, value_name = "NAME", value_parser = namespace)]
     pub namespace: Option<String>,
     /// Look for it in all namespaces
@@ -42,6 +42,8 @@ pub enum Subject {
     Node(String),
     Pod(String),
     Job(String),
+    Deployment(String),
+    StatefulSet(String),
     NodeClaim(String),
 }
 
@@ -56,18 +58,19 @@ impl Why {
         if !is_object_name(name) {
             return Err(format!("{name:?} is not a name. Give a pod's namespace with -n"));
         }
-        match (kind, near_matches(kind, ["node", "pod", "job", "nodeclaim"]).first()) {
+        let kinds = ["node", "pod", "job", "deployment", "statefulset", "nodeclaim"];
+        // kubectl prints a kind with its group.
+        match (kind.split('.').next().unwrap_or_default(), near_matches(kind, kinds).first()) {
             ("node" | "nodes" | "no", _) => Ok(Subject::Node(name.into())),
             ("pod" | "pods" | "po", _) => Ok(Subject::Pod(name.into())),
-            ("job" | "jobs" | "job.batch" | "jobs.batch", _) => Ok(Subject::Job(name.into())),
-            // kubectl prints the kind with its group.
-            _ if matches!(kind.split('.').next(), Some("nodeclaim" | "nodeclaims")) => {
-                Ok(Subject::NodeClaim(name.into()))
-            }
+            ("job" | "jobs", _) => Ok(Subject::Job(name.into())),
+            ("deployment" | "deployments" | "deploy", _) => Ok(Subject::Deployment(name.into())),
+            ("statefulset" | "statefulsets" | "sts", _) => Ok(Subject::StatefulSet(name.into())),
+            ("nodeclaim" | "nodeclaims", _) => Ok(Subject::NodeClaim(name.into())),
             (_, Some(near)) => Err(format!("{kind:?} is no kind; did you mean {near}/{name}?")),
-            (_, None) => Err(format!(
-                "it cannot explain a {kind:?}; write node/NAME, pod/NAME, job/NAME or nodeclaim/NAME"
-            )),
+            (_, None) => {
+                Err(format!("it cannot explain a {kind:?}, but only a {}", kinds.join(", a ")))
+            }
         }
     }
 }
@@ -118,7 +121,9 @@ mod tests {
             ("nodeclaim.karpenter.sh/a", Ok(Subject::NodeClaim("a".into()))),
             ("nodee/a", Err("did you mean node/a?")),
             ("a", Err("node/a or pod/a")),
-            ("deployment/a", Err("job/NAME or nodeclaim/NAME")),
+            ("deployment.apps/a", Ok(Subject::Deployment("a".into()))),
+            ("sts a", Ok(Subject::StatefulSet("a".into()))),
+            ("service/a", Err("only a node, a pod, a job")),
             ("pod/shop/web", Err("namespace with -n")),
         ] {
             let mut words = line.split(' ').map(String::from);

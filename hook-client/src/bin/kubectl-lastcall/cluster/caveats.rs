@@ -11,6 +11,7 @@ use lastcall_rules::{Config, Departure, Node, Sources};
 use serde::Serialize;
 
 use super::removers::{Removers, Seen};
+use crate::terminal::output::counted;
 
 #[derive(Debug, Serialize)]
 pub struct Caveat {
@@ -26,6 +27,8 @@ pub enum Mend {
     CordonLimit(Duration),
     PriorityCutoff(i32),
     NoSecondLook,
+    NoOwnBudget,
+    FailOpen,
 }
 
 /// The removal of an ordinary node that this remover would begin now, where lastcall enforces.
@@ -47,10 +50,29 @@ impl Removers {
             .pools
             .iter()
             .map(|pool| (format!("{}'s NodePool {}", owner.name, pool.name), owner, pool.deadline));
+        let is_outdated = |(name, grace): &(String, Duration)| {
+            !self
+                .pools
+                .iter()
+                .any(|it| it.name == *name && it.deadline.is_some_and(|it| it.after == *grace))
+        };
+        let claims =
+            self.graces.iter().filter(|it| is_outdated(it.0)).map(|((pool, after), count)| {
+                let who = format!(
+                    "For {} from before NodePool {pool} was changed, {}",
+                    counted(*count, "NodeClaim"),
+                    owner.name
+                );
+                (
+                    who,
+                    owner,
+                    Some(Deadline { after: *after, then: GivingUp::KillsPod, setting: None }),
+                )
+            });
         let early = |(who, remover, deadline): (String, _, Option<_>)| {
             too_early(&who, &departure_by(remover, config, Timestamp::MIN), deadline?, config)
         };
-        programs.chain(pools).filter_map(early).collect()
+        programs.chain(pools).chain(claims).filter_map(early).collect()
     }
 
     /// Those that let a pod die.

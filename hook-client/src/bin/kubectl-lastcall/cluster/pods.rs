@@ -119,7 +119,12 @@ impl Watch {
             }
             Some(Event::InitDone) => self.listed = true,
             Some(Event::InitApply(pod) | Event::Apply(pod)) => {
-                let pod = NodePod::from(pod);
+                let mut pod = NodePod::from(pod);
+                let known = self
+                    .pods
+                    .get(&pod.to_string())
+                    .filter(|it| it.pod.metadata.uid == pod.pod.metadata.uid);
+                pod.pod.status.duty = known.map_or(Duty::Unknown, |it| it.pod.status.duty);
                 self.owners_read.take_if(|_| pod.pod.needs_its_owner_read());
                 self.pods.insert(pod.to_string(), pod);
             }

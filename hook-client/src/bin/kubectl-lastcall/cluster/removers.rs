@@ -1,6 +1,8 @@
 //! The removers that can be seen from inside the cluster.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1 as apps;
@@ -8,7 +10,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Resource;
 use kube::api::ListParams;
 use lastcall_api::list::OddMeta;
-use lastcall_rules::removers::node_claim::GROUP;
+use lastcall_rules::removers::node_claim::{GROUP, NodeClaim, PLURAL};
 use lastcall_rules::removers::node_pool::{self, NodePool};
 use lastcall_rules::removers::{Container, Deadline, GivingUp, Program, REMOVERS, Remover, Trace};
 use serde::de::IgnoredAny;
@@ -104,6 +106,8 @@ struct PodSpec {
 pub struct Removers {
     pub seen: Vec<Seen>,
     pub pools: Vec<NodePool>,
+    /// How many `NodeClaim`s each pool has with each `terminationGracePeriod`.
+    pub graces: BTreeMap<(String, Duration), usize>,
 }
 
 impl Removers {
@@ -138,13 +142,18 @@ impl Removers {
                 seen.push(other);
             }
         }
-        let has_pools = seen.iter().any(|it| it.remover == node_pool::OWNER);
-        let pools = if has_pools {
-            cluster.list_custom(GROUP, node_pool::PLURAL).await?
-        } else {
-            Vec::new()
-        };
-        Ok(Self { seen, pools })
+        let mut found = Self { seen, ..Self::default() };
+        if found.seen.iter().any(|it| it.remover == node_pool::OWNER) {
+            found.pools = cluster.list_custom(GROUP, node_pool::PLURAL).await?;
+            for claim in cluster.list_custom::<NodeClaim>(GROUP, PLURAL).await? {
+                let Some(grace) = claim.termination_grace() else { continue };
+                *found
+                    .graces
+                    .entry((claim.pool().unwrap_or_default().to_owned(), grace))
+                    .or_default() += 1;
+            }
+        }
+        Ok(found)
     }
 }
 

@@ -8,13 +8,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::{apps::v1 as apps, core::v1 as core};
 use kube::api::ListParams;
+use lastcall_rules::Pod;
 use lastcall_rules::config::Namespace;
 use lastcall_rules::departures::replacement::{LeftAlone, Ties, by_deployment, by_pod};
 use lastcall_rules::pods::budget::Budget;
 use lastcall_rules::pods::deployment::{Deployment, Meta};
 use lastcall_rules::pods::volumes::VolumeClaim;
 use lastcall_rules::selector::Labels;
-use lastcall_rules::Pod;
 use serde::Deserialize;
 
 use super::api::Cluster;
@@ -60,13 +60,20 @@ impl Budgets {
         }
     }
 
+    /// Whether a budget keeps a drain from evicting all pods like this one at once.
+    pub fn keeps_one_of(&self, pod: &Pod, labels: &Labels) -> bool {
+        self.covering(pod, labels).iter().any(|it| it.keeps_any())
+    }
+
     /// With `is_replaced`, one more pod is healthy by the time of the eviction.
     pub fn obstacle(&self, pod: &Pod, labels: &Labels, is_replaced: bool) -> Option<Obstacle> {
         let covering = self.covering(pod, labels);
         let how = match covering[..] {
             [] => return None,
             [budget] => {
-                let (needed, pods) = budget.needs_every_pod().filter(|(needed, pods)| !is_replaced || needed > pods)?;
+                let (needed, pods) = budget
+                    .needs_every_pod()
+                    .filter(|(needed, pods)| !is_replaced || needed > pods)?;
                 format!("allows no eviction, as it needs {needed} healthy of {pods}")
             }
             _ => "cover one pod together, and Kubernetes evicts no such pod".to_owned(),
@@ -100,7 +107,8 @@ impl Deployments {
             #[serde(flatten)]
             claim: VolumeClaim,
         }
-        let (key, mut shared_claims) = (|it: &Meta| (it.namespace.clone(), it.name.clone()), HashSet::new());
+        let (key, mut shared_claims) =
+            (|it: &Meta| (it.namespace.clone(), it.name.clone()), HashSet::new());
         let keep = |Claim { metadata, claim }| {
             shared_claims.extend(claim.is_shared().then(|| key(&metadata)));
             Ok(())
@@ -118,9 +126,17 @@ impl Deployments {
     }
 
     /// Whether `replaceFirst` covers the pod, on a node that can wait.
-    pub fn replace_first(&self, budgets: &Budgets, (pod, labels): (&Pod, &Labels), namespace: Namespace, now: Timestamp) -> Result<(), LeftAlone> {
+    pub fn replace_first(
+        &self,
+        budgets: &Budgets,
+        (pod, labels): (&Pod, &Labels),
+        namespace: Namespace,
+        now: Timestamp,
+    ) -> Result<(), LeftAlone> {
         by_pod(pod, namespace, now)?;
-        let is_shared = |name: &str| self.shared_claims.contains(&(pod.metadata.namespace.clone(), name.to_owned()));
+        let is_shared = |name: &str| {
+            self.shared_claims.contains(&(pod.metadata.namespace.clone(), name.to_owned()))
+        };
         let ties = Ties {
             claim: !pod.lasting_claims().all(is_shared),
             budget: budgets.covering(pod, labels).iter().any(|it| it.asks_first()),
@@ -161,7 +177,8 @@ mod tests {
             (vec![budget("shop", "db", 3, 1), budget("ci", "web", 3, 1)], false, None),
             (vec![budget("shop", "web", 3, 2)], false, None),
         ] {
-            let found = Budgets::from_iter(budgets).obstacle(&pod, &labels, is_replaced).map(|it| it.how);
+            let found =
+                Budgets::from_iter(budgets).obstacle(&pod, &labels, is_replaced).map(|it| it.how);
             assert_eq!(found.is_some(), expected.is_some(), "{found:?}");
             assert!(found.zip(expected).is_none_or(|(found, text)| found.contains(text)));
         }

@@ -1,4 +1,5 @@
-//! Which times the record can speak for. No I/O.
+//! Which times the record can speak for. There is one rule: a total is exact only if every replica
+//! was recording it for the whole time. No I/O.
 
 use jiff::{SignedDuration, Timestamp};
 use lastcall_api::{Outline, RECORD_HEARTBEAT, RecordPage};
@@ -24,15 +25,17 @@ pub struct Stretch {
     is_current: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Coverage {
     /// The time that was asked about. `None` if none was given and there is no record.
     pub since: Option<Timestamp>,
-    /// Whether a count of none means that nothing happened. Any one replica sees a loss.
+    /// Whether every replica was recording for all of that time.
     pub complete: bool,
-    /// The same for evictions and finished jobs, which only the replica that was asked follows.
+    /// The same, and they saw evictions.
     pub evictions_complete: bool,
+    /// The same, and they are of a release that tells of replacements and durations.
+    pub durations_complete: bool,
     pub gaps: Vec<Gap>,
 }
 
@@ -62,23 +65,53 @@ impl Coverage {
         // Losses outlast the rest, and the whole record is to show them.
         let shown = all.iter().filter(|it| horizon.is_none() || it.has_losses);
         let Some(since) = since.or(shown.map(|it| it.page.from).chain(horizon).min()) else {
-            return Self { since, complete: false, evictions_complete: false, gaps: Vec::new() };
+            return Self::default();
         };
-        let gaps = |covers: fn(&Stretch) -> bool| {
-            gaps(all.iter().filter(|it| covers(it)), since, horizon.unwrap_or(since), now)
+        let asked_about = || all.iter().filter(|it| it.is_current || it.page.until >= since);
+        let evictions_complete = asked_about().all(|it| it.page.sees_evictions);
+        let durations_complete =
+            evictions_complete && asked_about().all(|it| it.page.has_durations);
+        let mut coverage = Self {
+            since: Some(since),
+            complete: true,
+            evictions_complete,
+            durations_complete,
+            gaps: Vec::new(),
         };
-        let (mut gaps, unseen) = (gaps(|_| true), gaps(|it| it.page.sees_evictions));
-        let lacking = all.iter().filter(|it| it.page.incomplete && it.page.until >= since);
-        gaps.extend(lacking.map(|it| Gap { from: it.page.from, until: it.page.until }));
-        let was_blind = with_earlier().any(|(it, earlier)| {
-            let has_crashed = !(it.page.closed || it.is_current);
+        let own = with_earlier().flat_map(|(it @ Stretch { page, is_current, .. }, earlier)| {
             let earlier = earlier.filter(|earlier| it.follows(earlier));
-            (has_crashed && since.duration_since(it.page.until) <= FRESH_FOR)
-                || earlier.is_some_and(|earlier| earlier.page.until.max(since) < it.page.from)
+            let has_crashed = !(page.closed || *is_current);
+            [
+                earlier
+                    .map(|earlier| (earlier.page.until, page.from))
+                    .filter(|(from, until)| from < until),
+                page.incomplete.then_some((page.from, page.until)),
+                has_crashed.then(|| (page.until, now.min(page.until + FRESH_FOR))),
+            ]
         });
-        let complete = gaps.is_empty();
-        let evictions_complete = complete && unseen.is_empty() && !was_blind;
-        Self { since: Some(since), complete, evictions_complete, gaps }
+        let own = own
+            .flatten()
+            .filter(|(_, until)| *until >= since)
+            .map(|(from, until)| Gap { from: from.max(since), until });
+        for gap in gaps(all.iter(), since, horizon.unwrap_or(since), now).into_iter().chain(own) {
+            coverage.add_gap(gap);
+        }
+        coverage
+    }
+
+    /// Gaps that touch become one.
+    pub fn add_gap(&mut self, mut gap: Gap) {
+        for other in
+            self.gaps.extract_if(.., move |it| it.from <= gap.until && gap.from <= it.until)
+        {
+            gap = Gap { from: gap.from.min(other.from), until: gap.until.max(other.until) };
+        }
+        self.gaps.insert(self.gaps.partition_point(|it| it.from < gap.from), gap);
+        self.doubt();
+    }
+
+    pub fn doubt(&mut self) {
+        (self.complete, self.evictions_complete, self.durations_complete) = (false, false, false);
     }
 
     /// Whether the record may lack something that happened at this time, given in whole seconds.
@@ -151,7 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn evictions_are_known_only_while_no_replica_crashed_or_was_blind() {
+    fn a_total_is_exact_only_while_no_replica_crashed_or_was_blind() {
         let mut crashed = page("b", 0, 1, 4);
         crashed.page.closed = false;
         let paused = vec![page("b", 0, 1, 4), page("b", 1, 5, 10)];
@@ -168,7 +201,7 @@ mod tests {
 
             assert_eq!(
                 (coverage.complete, coverage.evictions_complete),
-                (true, is_known),
+                (is_known, is_known),
                 "{pages:?}"
             );
         }

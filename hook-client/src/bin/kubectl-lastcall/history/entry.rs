@@ -50,6 +50,9 @@ pub struct Entry {
     /// With a prediction, it would have been.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub saved: bool,
+    /// For a job that was saved, how long it had run when it would have been stopped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub work_seconds: Option<u32>,
     /// For a pod that was waited for, or would have been.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Timestamp>,
@@ -83,6 +86,7 @@ impl From<RecordEntry> for Entry {
             cause: entry.cause,
             prediction: Self::prediction_of(entry.kind, entry.advisory),
             saved: false,
+            work_seconds: None,
             until: entry.until,
             message: entry.message.into(),
             is_followed: false,
@@ -115,7 +119,8 @@ impl Entry {
 
     pub fn of_event(event: &Event) -> Option<Self> {
         let annotation = |key| event.annotations().get(key).cloned();
-        let about = Some(&event.involved_object).filter(|it| it.kind.as_deref() != Some("Deployment"))?;
+        let about =
+            Some(&event.involved_object).filter(|it| it.kind.as_deref() != Some("Deployment"))?;
         let name = about.name.clone().unwrap_or_default();
         let pod = (about.kind.as_deref() == Some("Pod")).then(|| RecordedPod {
             namespace: about.namespace.clone().unwrap_or_default(),
@@ -169,8 +174,10 @@ impl Entry {
     /// Whether entries of this kind tell what became of their pods, and so are told pod by pod.
     pub(super) fn concerns_single_pods(kind: Kind) -> bool {
         use Kind::{BindingRejected, DeletionHeld, EvictionHeld, ReplacementStarted, WaitEnded};
-        matches!(kind, BindingRejected | DeletionHeld | EvictionHeld | ReplacementStarted | WaitEnded)
-            || Self::outcome_of(kind, false).is_some()
+        matches!(
+            kind,
+            BindingRejected | DeletionHeld | EvictionHeld | ReplacementStarted | WaitEnded
+        ) || Self::outcome_of(kind, false).is_some()
     }
 
     pub fn is_about_one_pod(&self) -> bool {
@@ -179,9 +186,15 @@ impl Entry {
 
     /// Each pod that it names, with what became of that.
     pub fn fates(&self) -> impl Iterator<Item = (&RecordedPod, Fate)> {
-        let Self { outcome, ended_by, cause, prediction, saved, .. } = *self;
-        let own =
-            self.is_about_one_pod().then_some(Fate { outcome, ended_by, cause, prediction, saved });
+        let Self { outcome, ended_by, cause, prediction, saved, work_seconds, .. } = *self;
+        let own = self.is_about_one_pod().then_some(Fate {
+            outcome,
+            ended_by,
+            cause,
+            prediction,
+            saved,
+            work_seconds,
+        });
         self.pods.iter().map(move |pod| (pod, own.or(pod.fate).unwrap_or_default()))
     }
 
@@ -191,6 +204,11 @@ impl Entry {
         if self.cause.is_some_and(Cause::is_preventable) {
             self.cause = Some(Cause::AuditMode);
         }
+    }
+
+    /// Whether its node was really kept for it, until it had finished or was replaced.
+    pub fn was_waited_for(&self) -> bool {
+        self.until.is_some() && self.prediction.is_none()
     }
 
     pub fn was_evicted_at_its_limit(&self) -> bool {
@@ -240,8 +258,12 @@ impl Entry {
             (Evicted | Deleted, Some(EndedBy::Deadline)) => {
                 "It was stopped in time for the remover's deadline"
             }
-            (Evicted, Some(EndedBy::Replacement)) => "It served until its replacement was available",
-            (Evicted, Some(EndedBy::NoReplacement)) => "Its replacement was started first, but was not available in time",
+            (Evicted, Some(EndedBy::Replacement)) => {
+                "It served until its replacement was available"
+            }
+            (Evicted, Some(EndedBy::NoReplacement)) => {
+                "Its replacement was started first, but was not available in time"
+            }
             (Evicted, Some(EndedBy::Limit)) => "It was evicted at its limit",
             (Evicted, Some(EndedBy::Annotation)) => {
                 "It was evicted after it was annotated let-finish=false"
@@ -256,8 +278,12 @@ impl Entry {
                 "lastcall evicted it, since the drain would have left it behind"
             }
             (Evicted, _) => "It was evicted",
-            (Deleted, _) if self.kind == Kind::ReplacementStarted => "It was deleted while it was being replaced",
-            (Stayed, _) if self.kind == Kind::ReplacementStarted => "It was handed back to its ReplicaSet",
+            (Deleted, _) if self.kind == Kind::ReplacementStarted => {
+                "It was deleted while it was being replaced"
+            }
+            (Stayed, _) if self.kind == Kind::ReplacementStarted => {
+                "It was handed back to its ReplicaSet"
+            }
             (Deleted, _) => "It was deleted before it had finished",
             (Finished, _) => "It finished",
             (Stayed, _) => "The scale-down was called off, and it ran on",
@@ -283,7 +309,9 @@ impl Entry {
         let would = match self.prediction.filter(|_| self.is_about_one_pod()) {
             Some(Prediction::KeptOff) => ". Enforcement would have kept it off",
             Some(Prediction::WaitedFor) => ". Enforcement would have waited for it",
-            Some(Prediction::ReplacedFirst) => ". Enforcement would have started its replacement first",
+            Some(Prediction::ReplacedFirst) => {
+                ". Enforcement would have started its replacement first"
+            }
             Some(Prediction::Evicted) if self.cause.is_some() => {
                 ". Enforcement would have evicted it"
             }

@@ -12,7 +12,7 @@ use lastcall_rules::departures::fate::PodOutcome;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::coverage::Coverage;
+use super::coverage::{Coverage, Gap};
 use super::entry::Entry;
 use super::filter::Filter;
 use super::pages;
@@ -50,6 +50,7 @@ pub struct History {
     pub entries: Vec<Entry>,
     pub coverage: Coverage,
     pub sources: Sources,
+    pub now: Timestamp,
 }
 
 impl Source {
@@ -85,7 +86,9 @@ impl History {
             Err(error) => (Vec::new(), Source::unread(&error)),
         };
         let mut coverage = Coverage::of(stretches, filter.since, now);
-        coverage.complete &= record.unreadable.is_none();
+        if record.unreadable.is_some() {
+            coverage.doubt();
+        }
         let gaps = Gaps { cluster, filter, coverage: &coverage, now };
         let (events, clearances) = if coverage.complete && filter.node.is_some() {
             // People ask about a node right after a refusal, which has yet to reach the record.
@@ -101,9 +104,13 @@ impl History {
         };
         let mut entries = timeline.finish();
         entries.retain(|it| coverage.since.is_none_or(|at| it.time.as_second() >= at.as_second()));
-        let is_untold = |it: &Entry| it.outcome == Some(PodOutcome::Unknown) && it.until.is_some();
-        coverage.evictions_complete &= coverage.complete && !entries.iter().any(is_untold);
-        Self { entries, coverage, sources: Sources { record, events, clearances } }
+        for untold in entries
+            .iter()
+            .filter(|it| it.outcome == Some(PodOutcome::Unknown) && it.was_waited_for())
+        {
+            coverage.add_gap(Gap { from: untold.first, until: untold.time });
+        }
+        Self { entries, coverage, sources: Sources { record, events, clearances }, now }
     }
 }
 

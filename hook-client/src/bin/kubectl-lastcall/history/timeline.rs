@@ -134,7 +134,7 @@ fn split(mut recorded: RecordEntry) -> Vec<Entry> {
             saved: matches!(recorded.kind, Kind::BindingRejected | Kind::JobFinished)
                 || (recorded.kind == Kind::ScaleDownAborted && recorded.taint.is_some()),
             prediction: Entry::prediction_of(recorded.kind, recorded.advisory),
-            ended_by: None,
+            ..Fate::default()
         });
     }
     let mut whole = Entry::from(recorded);
@@ -144,9 +144,10 @@ fn split(mut recorded: RecordEntry) -> Vec<Entry> {
     let pods = std::mem::take(&mut whole.pods);
     whole.pod_count = whole.pod_count.saturating_sub(pods.len());
     let single = |pod: RecordedPod| {
-        let Fate { outcome, ended_by, cause, prediction, saved } = pod.fate.unwrap_or_default();
+        let Fate { outcome, ended_by, cause, prediction, saved, work_seconds } =
+            pod.fate.unwrap_or_default();
         let entry = Entry { pods: vec![pod], pod_count: 1, ..whole.clone() };
-        Entry { outcome, ended_by, cause, prediction, saved, ..entry }
+        Entry { outcome, ended_by, cause, prediction, saved, work_seconds, ..entry }
     };
     let mut entries: Vec<_> = pods.into_iter().map(single).collect();
     entries.extend((whole.pod_count > 0).then_some(whole));
@@ -211,6 +212,7 @@ fn merge(entry: &mut Entry, later: &mut Entry) -> bool {
         pod.owner = pod.owner.take().or(other.owner.take());
         pod.uid = pod.uid.take().or(other.uid.take());
     }
+    entry.work_seconds = entry.work_seconds.into_iter().chain(later.work_seconds).min();
     entry.ended_by = entry.ended_by.into_iter().chain(later.ended_by).min();
     if later.kind != Kind::ReplacementStarted || entry.kind == later.kind {
         entry.until = later.until.or(entry.until);

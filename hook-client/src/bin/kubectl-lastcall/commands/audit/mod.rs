@@ -1,5 +1,7 @@
 //! `audit`: what lastcall saved, and what was lost anyway.
 
+mod cost;
+mod paragraph;
 mod summary;
 mod text;
 
@@ -10,9 +12,12 @@ use anyhow::{Result, bail};
 use lastcall_api::Fate;
 use serde::Serialize;
 
+use self::cost::Cost;
 use self::summary::{Count, Row, Summary, Totals};
 use crate::args::{Audit, Format};
 use crate::cluster::Cluster;
+use crate::cluster::leases::Replicas;
+use crate::cluster::namespaces::Namespaces;
 use crate::history::coverage::Coverage;
 use crate::history::sources::Sources;
 use crate::history::{Entry, Filter, History, Kind};
@@ -46,23 +51,31 @@ struct Report<'a> {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Figures<'a> {
     /// `None` stands for unknown.
     #[serde(flatten)]
     pods: BTreeMap<&'static str, Option<usize>>,
+    job_seconds_saved: Option<u64>,
+    node_seconds_held: Option<u64>,
+    longest_wait_seconds: Option<u64>,
+    evicted_often: Vec<&'a Row<'a>>,
     owners: &'a [Row<'a>],
 }
 
 pub async fn run(cluster: &Cluster, args: Audit, format: Format) -> Result<Exit> {
     let Audit { since, node, pod, namespace, .. } = args;
     let filter = Filter { since, node, namespace, pod, owner: None };
-    let History { entries, coverage, sources } = History::read(cluster, &filter).await;
+    let History { entries, mut coverage, sources, now } = History::read(cluster, &filter).await;
     if sources.all().iter().all(|(_, source)| !source.readable) {
         let mut causes: Vec<_> = sources.all().iter().filter_map(|(_, s)| s.note.clone()).collect();
         causes.dedup();
         bail!("could read neither events nor clearances nor the record: {}", causes.join("; "));
     }
-    let summary = Summary::of(&entries);
+    if is_exempt(cluster, filter.namespace.as_deref()).await {
+        coverage.doubt();
+    }
+    let (summary, cost) = (Summary::of(&entries), Cost::of(&entries, coverage.since, now));
     // Routine scale-downs would bury the rest, but they complete the story of one node or pod.
     let is_routine = |entry: &Entry| match entry.kind {
         Kind::ScaleDownCleared | Kind::NodeRemoved => true,
@@ -73,7 +86,10 @@ pub async fn run(cluster: &Cluster, args: Audit, format: Format) -> Result<Exit>
     let shown: Vec<_> = entries.iter().filter(|entry| wants_all || !is_routine(entry)).collect();
 
     match format {
-        Format::Text => text::print(&shown, &summary, &coverage, &sources),
+        Format::Text => {
+            paragraph::sentences(&summary, &cost, &coverage).into_iter().for_each(output::say);
+            text::print(&shown, &summary, &coverage, &sources);
+        }
         Format::Csv => {
             print_csv(&shown);
             text::caveats(&coverage).into_iter().for_each(note);
@@ -85,8 +101,17 @@ pub async fn run(cluster: &Cluster, args: Audit, format: Format) -> Result<Exit>
                     Some(summary.pods.of(count)).filter(|n| *n > 0 || count.is_exact(&coverage)),
                 )
             };
+            let seconds =
+                |seconds: u64| Some(seconds).filter(|it| *it > 0 || coverage.durations_complete);
             let report = Report {
-                summary: Figures { pods: FIELDS.map(figure).into(), owners: &summary.owners },
+                summary: Figures {
+                    pods: FIELDS.map(figure).into(),
+                    job_seconds_saved: seconds(summary.job_seconds_saved),
+                    node_seconds_held: seconds(cost.node_seconds),
+                    longest_wait_seconds: seconds(cost.longest_seconds),
+                    evicted_often: summary.evicted_often(),
+                    owners: &summary.owners,
+                },
                 coverage: &coverage,
                 entries: &shown,
                 totals: &summary.totals,
@@ -96,6 +121,14 @@ pub async fn run(cluster: &Cluster, args: Audit, format: Format) -> Result<Exit>
         }
     }
     Ok(Exit::Success)
+}
+
+/// No replica is asked about such a namespace's pods, so none records them.
+async fn is_exempt(cluster: &Cluster, namespace: Option<&str>) -> bool {
+    let Some(name) = namespace else { return false };
+    let (replicas, namespaces) =
+        tokio::join!(Replicas::read(cluster, None), Namespaces::read(cluster));
+    replicas.unwrap_or_default().config().namespace(name, &namespaces.labels(name)).exempt
 }
 
 /// A row for each pod, so that a spreadsheet can group them.

@@ -65,13 +65,15 @@ pub struct Summary<'a> {
     pub owners: Vec<Row<'a>>,
     pub pods: Counts,
     pub totals: Totals,
+    pub job_seconds_saved: u64,
 }
 
 impl Count {
     /// Whether the record has every pod that belongs here.
     pub fn is_exact(self, coverage: &Coverage) -> bool {
         match self {
-            Self::JobFinished | Self::Evicted | Self::JobEvictedAtLimit | Self::Deleted | Self::ReplacedFirst | Self::WouldBeReplacedFirst => {
+            Self::ReplacedFirst | Self::WouldBeReplacedFirst => coverage.durations_complete,
+            Self::JobFinished | Self::Evicted | Self::JobEvictedAtLimit | Self::Deleted => {
                 coverage.evictions_complete
             }
             _ => coverage.complete,
@@ -81,7 +83,7 @@ impl Count {
     /// Other than being saved, which a verdict's pods can be too.
     fn of(entry: &Entry) -> impl Iterator<Item = Self> {
         let ended = |outcome| entry.outcome == Some(outcome);
-        let is_held = entry.until.is_some() && entry.prediction.is_none() && entry.kind != Kind::ReplacementStarted;
+        let is_held = entry.was_waited_for() && entry.kind != Kind::ReplacementStarted;
         let counts = [
             (Self::Lost, ended(PodOutcome::Lost)),
             (
@@ -126,7 +128,7 @@ impl<'a> Summary<'a> {
         let lost: HashSet<_> =
             losses.filter_map(|it| Some((&it.node, identity(it.pods.first()?)))).collect();
         // A pod that is kept off several nodes, or stops several scale-downs, is saved once.
-        let mut saved = HashSet::new();
+        let (mut saved, mut job_seconds_saved) = (HashSet::new(), 0);
         for entry in entries {
             // A pod is steered once, as it is created, so there each repeat is a pod.
             let pods = if entry.kind == Kind::PodSteered { entry.count } else { entry.pod_count };
@@ -139,6 +141,8 @@ impl<'a> Summary<'a> {
                 };
                 if saved.insert((way, identity(pod))) {
                     add(Some(pod), count, 1);
+                    job_seconds_saved +=
+                        u64::from(fate.work_seconds.filter(|_| count == Count::Saved).unwrap_or(0));
                 }
             }
         }
@@ -148,11 +152,15 @@ impl<'a> Summary<'a> {
             Reverse((pods.of(Count::Lost), pods.0.values().sum::<usize>()))
         });
         let totals = Totals { pods_lost: all.of(Count::Lost), ..Totals::of(entries) };
-        Self { owners, pods: all, totals }
+        Self { owners, pods: all, totals, job_seconds_saved }
     }
 
-    pub fn owners_with(&self, count: Count) -> usize {
-        self.owners.iter().filter(|row| row.owner.is_some() && row.pods.of(count) > 0).count()
+    /// The workloads that had three evictions or more, those with most first.
+    pub fn evicted_often(&self) -> Vec<&Row<'a>> {
+        let is_often = |row: &&Row<'_>| row.owner.is_some() && row.pods.of(Count::Evicted) >= 3;
+        let mut rows: Vec<_> = self.owners.iter().filter(is_often).collect();
+        rows.sort_by_key(|row| Reverse(row.pods.of(Count::Evicted)));
+        rows
     }
 }
 

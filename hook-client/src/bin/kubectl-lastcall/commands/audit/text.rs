@@ -9,9 +9,10 @@ use crate::terminal::output::{self, counted, say, some_of};
 const OWNERS_SHOWN: usize = 20;
 
 pub fn print(entries: &[&Entry], summary: &Summary, coverage: &Coverage, sources: &Sources) {
-    say(coverage.since.map_or("Totals".into(), |since| format!("Totals since {since:.0}")));
-    print_totals(summary, coverage);
     caveats(coverage).into_iter().for_each(say);
+    say("");
+    say("Totals");
+    print_totals(summary, coverage);
     if !summary.owners.is_empty() {
         say("");
         print_owners(summary, coverage);
@@ -39,11 +40,19 @@ pub fn print(entries: &[&Entry], summary: &Summary, coverage: &Coverage, sources
 pub fn caveats(coverage: &Coverage) -> Vec<String> {
     let span = |Gap { from, until }: &Gap| format!("{from:.0} to {until:.0}");
     let gaps = some_of(coverage.gaps.iter().map(span), coverage.gaps.len());
-    match coverage {
-        Coverage { complete: true, .. } => Vec::new(),
-        _ if gaps.is_empty() => vec!["There is no whole record, so more may have happened.".into()],
-        _ => vec![format!("The record does not cover {gaps}, so more may have happened.")],
-    }
+    let why = match coverage {
+        Coverage { durations_complete: true, .. } => return Vec::new(),
+        Coverage { evictions_complete: true, .. } => {
+            "An earlier release recorded a part of this time, and did not measure work or waits"
+                .into()
+        }
+        Coverage { complete: true, .. } => {
+            "For a part of this time lastcall was not set to see evictions".into()
+        }
+        _ if gaps.is_empty() => "There is no whole record of this".into(),
+        _ => format!("The record does not cover {gaps}"),
+    };
+    vec![format!("{why}, so more may have happened.")]
 }
 
 fn figure(count: usize, complete: bool) -> String {
@@ -61,18 +70,15 @@ fn print_totals(summary: &Summary, coverage: &Coverage) {
         0 => String::new(),
         _ => format!("; {count} {what}"),
     };
-    let pods = |which: Count| {
-        let figure = figure(summary.pods.of(which), which.is_exact(coverage));
-        match summary.owners_with(which) {
-            0 => figure,
-            owners => format!("{figure}, of {}", counted(owners, "owner")),
-        }
-    };
+    let pods = |which: Count| figure(summary.pods.of(which), which.is_exact(coverage));
     let also = |which, what| remark(summary.pods.of(which), what);
-    let would = "would have been, but for audit mode";
+    let would = "more in enforce mode";
     for (name, value) in [
         ("pods saved", pods(Count::Saved) + &also(Count::WouldBeSaved, would)),
-        ("pods replaced first", pods(Count::ReplacedFirst) + &also(Count::WouldBeReplacedFirst, would)),
+        (
+            "pods replaced first",
+            pods(Count::ReplacedFirst) + &also(Count::WouldBeReplacedFirst, would),
+        ),
         ("pods steered", pods(Count::Steered)),
         ("jobs waited for", pods(Count::JobHeld) + &also(Count::JobWouldBeHeld, would)),
         (

@@ -20,7 +20,11 @@ pub async fn check(cluster: &Cluster, installation: &Installation) -> Option<Fin
     }
     let config = installation.config();
     let patches_pods = config.gates.holds_evictions() && !config.audit;
-    Some(examine(cluster, &name, patches_pods).await.unwrap_or_else(|error| CHECK.unreadable(&error)))
+    Some(
+        examine(cluster, &name, patches_pods)
+            .await
+            .unwrap_or_else(|error| CHECK.unreadable(&error)),
+    )
 }
 
 async fn examine(cluster: &Cluster, name: &str, patches_pods: bool) -> Result<Finding> {
@@ -29,7 +33,8 @@ async fn examine(cluster: &Cluster, name: &str, patches_pods: bool) -> Result<Fi
     let version = cluster.call(cluster.kube.apiserver_version()).await?;
     if version.minor.trim_end_matches('+').parse().is_ok_and(|minor: u32| minor < 30) {
         let too_old = format!("it needs Kubernetes 1.30, so here {unconfined}");
-        let fix = "upgrade the cluster. Until then, trust lastcall as you do whoever may edit every pod";
+        let fix =
+            "upgrade the cluster. Until then, trust lastcall as you do whoever may edit every pod";
         return Ok(if patches_pods { CHECK.warning(too_old, fix) } else { CHECK.ok(too_old) });
     }
     let (policy, binding) = tokio::try_join!(

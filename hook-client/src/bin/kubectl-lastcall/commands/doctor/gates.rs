@@ -69,7 +69,10 @@ pub async fn check(
             Check("replace-first"),
             gates.replace_first,
             &evictions,
-            &format!("waits for a pod's replacement, for up to {}", format_duration(gates.replace_first_limit)),
+            &format!(
+                "waits for a pod's replacement, for up to {}",
+                format_duration(gates.replace_first_limit)
+            ),
         ),
         steering(
             cluster,

@@ -14,13 +14,15 @@ const CHECK: Check = Check("hand-overs");
 
 /// `config` is as it is in force.
 pub async fn check(cluster: &Cluster, config: &Config, now: Timestamp) -> Finding {
-    let mut pods = match cluster.list::<core::Pod, Pod>(None, labelled(BEING_REPLACED_LABEL)).await {
+    let mut pods = match cluster.list::<core::Pod, Pod>(None, labelled(BEING_REPLACED_LABEL)).await
+    {
         Ok(pods) => pods,
         Err(error) => return CHECK.unreadable(&error),
     };
     pods.retain(|pod| pod.is_being_replaced() && !pod.is_terminating());
     let names = |pods: &[&Pod]| some_of(pods.iter().map(|pod| pod.id()), pods.len());
-    let (left, going_on): (Vec<_>, Vec<_>) = pods.iter().partition(|pod| is_left_over(config, pod, now));
+    let (left, going_on): (Vec<_>, Vec<_>) =
+        pods.iter().partition(|pod| is_left_over(config, pod, now));
     match (&left[..], &going_on[..]) {
         ([], []) => CHECK.ok("none"),
         ([], _) => CHECK.ok(format!("being replaced: {}", names(&going_on))),

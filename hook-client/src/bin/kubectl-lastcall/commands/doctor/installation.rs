@@ -63,7 +63,7 @@ fn rights(config: &Config) -> Vec<Right> {
         (replaces, ("policy", "poddisruptionbudgets", "", &["list"], Cluster)),
         (reads_volumes || replaces, ("", "persistentvolumeclaims", "", &["get"], Cluster)),
         (reads_volumes, ("", "persistentvolumes", "", &["get"], Cluster)),
-        (gates.holds_evictions() || gates.deletion, ("", "namespaces", "", &["list", "watch"], Cluster)),
+        (true, ("", "namespaces", "", &["list", "watch"], Cluster)),
     ];
     let read = |(group, plural)| (gates.let_finish, (group, plural, "", &["get"][..], Cluster));
     let rights = rights.into_iter().chain(lastcall_rules::pods::kinds::supervisors().map(read));

@@ -45,7 +45,7 @@ impl Members<'_> {
         }
         if let Some(wanted) = installation.wanted_replicas().filter(|&n| n > serving.len()) {
             findings.push(CHECK.warning(
-                format!("only {} of {wanted} replicas are members", serving.len()),
+                format!("only {} of {wanted} replicas are running", serving.len()),
                 format!("see {}", installation.kubectl("get pods")),
             ));
         }
@@ -74,8 +74,8 @@ impl Members<'_> {
         let running = counted(serving.len(), "replica");
         if let Some((name, error)) = failing {
             return CHECK.failed(
-                format!("{running}, {warm} warm; the canary of {name} fails: {error}"),
-                "mend the other failures here; replicas then warm up by themselves",
+                format!("{running}, {warm} protecting; the test pod of {name}, a dry run, fails: {error}"),
+                "mend the other failures here; replicas then recover by themselves",
             );
         }
         if warm == 0 {
@@ -98,6 +98,6 @@ impl Members<'_> {
         }
         let audit = serving.iter().any(|member| member.info.config.audit);
         let mode = if audit { "; audit mode, so taints deny nothing" } else { "" };
-        CHECK.ok(format!("{running}, {warm} warm{mode}"))
+        CHECK.ok(format!("{running}, {warm} protecting{mode}"))
     }
 }

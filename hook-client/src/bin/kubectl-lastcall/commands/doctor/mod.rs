@@ -25,6 +25,7 @@ use self::finding::{Check, Finding, Status};
 use self::installation::Installation;
 use self::members::Members;
 use crate::args::{Doctor, Format};
+use crate::cluster::home::Home;
 use crate::cluster::leases::Replicas;
 use crate::cluster::nodes;
 use crate::cluster::removers::Removers;
@@ -50,7 +51,8 @@ pub async fn run(cluster: &Cluster, args: Doctor, format: Format) -> Result<Exit
     }
 
     // Such a pod outlasts an uninstall.
-    let in_force = installation.leases.as_ref().map_or_else(|_| installation.config(), Replicas::config);
+    let in_force =
+        installation.leases.as_ref().map_or_else(|_| installation.config(), Replicas::config);
     findings.push(hand_overs::check(cluster, &in_force, installation.now).await);
 
     let (healthy, summary) = conclude(&findings);
@@ -145,6 +147,9 @@ async fn survey(cluster: &Cluster, installation: &Installation) -> Vec<Finding> 
     match nodes {
         Err(error) => findings.push(Check("closed-nodes").unreadable(&error)),
         Ok(nodes) => {
+            let home = Home::find(cluster, &nodes, &config).await.ok().flatten();
+            let caveats = home.iter().flat_map(|it| it.caveats(&config));
+            findings.extend(caveats.map(|it| Check("own-node").warning(it.problem, it.fix)));
             if members.last_word().is_some() && installation.other_release().is_none() {
                 let view = stamps::view(&nodes, &config, now);
                 findings.extend(stamps::check(cluster, &view, &config, now).await);
@@ -168,7 +173,7 @@ fn conclude(findings: &[Finding]) -> (bool, String) {
     let passed = |check: &str| findings.iter().any(|f| f.check == check && f.status == Status::Ok);
     match count(Status::Failed) {
         0 if !passed(members::CHECK.0) && !passed(path::CANARY.0) => {
-            (false, "Cannot tell: you may neither read lastcall's Leases nor send a canary.".into())
+            (false, "Cannot tell: you may neither read lastcall's Leases nor create a test pod as a dry run.".into())
         }
         0 => {
             let remarks = [(Status::Warning, "warning"), (Status::Skipped, "skipped check")]

@@ -56,7 +56,7 @@ impl Remover<'_> {
         let mut report = Report::new(candidate, NodeResult::Failed, "");
         let Some(command) = &self.command else {
             let rehearsal = rehearse(self.args, &self.holder, &self.drainer, node, &mut report);
-            let rehearsed = self.interrupt.or(rehearsal).await;
+            let rehearsed = self.interrupt.or(Box::pin(rehearsal)).await;
             return match rehearsed.unwrap_or_else(|interrupted| Err(interrupted.into())) {
                 Ok(()) => report,
                 Err(error) => Report::new(candidate, NodeResult::Failed, explain(&error)),
@@ -180,7 +180,7 @@ impl Remover<'_> {
         stop: &Interrupt,
     ) -> Result<Result<Answer, Busy>> {
         let name = &node.metadata.name;
-        if let Some(why) = stop.or(self.drainer.check(node)).await?? {
+        if let Some(why) = stop.or(Box::pin(self.drainer.check(node))).await?? {
             return Ok(Err(why));
         }
         let mut pause = FIRST_PAUSE;

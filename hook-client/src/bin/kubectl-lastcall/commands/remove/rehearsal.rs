@@ -34,8 +34,10 @@ pub async fn rehearse(
         return Ok(());
     }
 
-    let (Survey { jobs, to_evict, to_evict_last, refusal, .. }, obstacles) =
-        drainer.look(node).await?;
+    let (survey, obstacles) = drainer.look(node).await?;
+    let waiting =
+        (!survey.jobs.is_empty()).then(|| format!("would wait for {}", survey.waits_for()));
+    let Survey { jobs, to_evict, to_evict_last, refusal, .. } = survey;
     let joined = |parts: [Option<String>; 2]| {
         parts.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     };
@@ -48,11 +50,9 @@ pub async fn rehearse(
     }
     report.evicted = to_evict.iter().chain(&to_evict_last).map(ToString::to_string).collect();
     report.waits_for = jobs;
-    let step = |verb: &str, noun: &str, pods: &[String]| {
-        let (count, names) = (counted(pods.len(), noun), some_of(pods, pods.len()));
-        (!pods.is_empty()).then(|| format!("would {verb} {count}: {names}"))
-    };
-    let steps = [step("wait for", "job", &report.waits_for), step("evict", "pod", &report.evicted)];
+    let (count, names) = (report.evicted.len(), some_of(&report.evicted, report.evicted.len()));
+    let steps =
+        [waiting, (count > 0).then(|| format!("would evict {}: {names}", counted(count, "pod")))];
     report.message = joined(steps).unwrap_or_else(|| "nothing to evict".into());
     Ok(())
 }

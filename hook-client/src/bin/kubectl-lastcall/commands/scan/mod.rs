@@ -1,7 +1,7 @@
 //! `scan`: whether this cluster has the problem that lastcall solves. It only reads.
 
 mod advice;
-mod delayers;
+mod outages;
 mod remedy;
 mod removals;
 mod report;
@@ -19,15 +19,18 @@ use lastcall_rules::removers::DRAIN;
 use lastcall_rules::{Config, Pod, TaintKind};
 use serde::Deserialize;
 
+use self::outages::Outages;
 use self::remedy::{Judge, Remedy};
 use self::report::Report;
 use self::risks::{Risks, ScannedPod, Setting};
 use crate::args::{Format, Scan};
 use crate::cluster::caveats::departure_by;
+use crate::cluster::home::Home;
 use crate::cluster::leases::Replicas;
 use crate::cluster::namespaces::Namespaces;
 use crate::cluster::removers::Removers;
-use crate::cluster::{Cluster, nodes};
+use crate::cluster::services::{Budgets, Deployments};
+use crate::cluster::{Cluster, nodes, webhooks};
 use crate::terminal::exit::Exit;
 use crate::terminal::output::{self, counted};
 use crate::terminal::progress::Progress;
@@ -36,12 +39,13 @@ const MAX_JOBS: usize = 100_000;
 
 pub async fn run(cluster: &Cluster, args: &Scan, format: Format) -> Result<Exit> {
     let (now, namespace) = (cluster.server_time().await?, args.namespace.as_deref());
-    let mut report = Report::default();
+    let (mut report, mut progress) = (Report::default(), Progress::default());
+    progress.show("reading nodes and workloads".into());
     let (replicas, nodes, namespaces, webhooks, top_owners) = tokio::join!(
         Replicas::read(cluster, None),
         nodes::list(cluster, ListParams::default()),
         Namespaces::read(cluster),
-        delayers::delayers(cluster),
+        webhooks::covering(cluster, "binding"),
         owners_of_jobs(cluster, namespace),
     );
     let (replicas, nodes) =
@@ -60,6 +64,10 @@ pub async fn run(cluster: &Cluster, args: &Scan, format: Format) -> Result<Exit>
         removers.seen.iter().map(|it| it.remover).filter(|it| it.kind != TaintKind::Involuntary);
     let mut departures: Vec<_> = seen.map(|remover| departure_by(remover, &config, now)).collect();
     departures.extend(departures.is_empty().then(|| departure_by(&DRAIN, &config, now)));
+    let home = Home::find(cluster, &nodes, &config).await.ok().flatten();
+    let services =
+        tokio::try_join!(Budgets::read(cluster, namespace), Deployments::read(cluster, namespace));
+    let mut outages = report.noting(services).map(|(budgets, all)| Outages::new(budgets, all));
     let audited = nodes.into_iter().filter(|node| !config.enforces(&node.metadata.labels));
     let setting = Setting {
         config: &config,
@@ -69,7 +77,10 @@ pub async fn run(cluster: &Cluster, args: &Scan, format: Format) -> Result<Exit>
         top_owners: report.noting(top_owners).unwrap_or_default(),
         now,
     };
-    if let Some((risks, odd)) = report.noting(read_pods(cluster, namespace, setting).await) {
+    if let Some((risks, odd)) =
+        report.noting(read_pods(cluster, namespace, setting, &mut outages, progress).await)
+    {
+        (report.services, report.budgets) = outages.map(Outages::conclude).unzip();
         report.notes.extend(odd.into_iter().take(3));
         report.pods = Some(risks.pods);
         let at_risk = report.at_risk.insert(risks.by_owner());
@@ -90,6 +101,14 @@ pub async fn run(cluster: &Cluster, args: &Scan, format: Format) -> Result<Exit>
     let facts = advice::Facts {
         is_installed,
         removers: &removers,
+        home,
+        would_gain_by_replacing: report
+            .services
+            .iter()
+            .flatten()
+            .map(|it| it.help)
+            .chain(report.budgets.iter().flatten().map(|it| it.help))
+            .any(|it| it.replace_first_helps),
         at_risk: report.at_risk.as_deref().unwrap_or_default(),
         saw_no_second_look: report
             .watched
@@ -131,9 +150,16 @@ async fn read_pods(
     cluster: &Cluster,
     namespace: Option<&str>,
     setting: Setting<'_>,
+    outages: &mut Option<Outages>,
+    mut progress: Progress,
 ) -> Result<(Risks, Vec<String>)> {
-    let (mut risks, mut progress) = (Risks::default(), Progress::default());
+    let mut risks = Risks::default();
     let count = |pod: ScannedPod| {
+        if let Some(outages) = outages {
+            let place =
+                (setting.namespaces.of(setting.config, &pod.pod), setting.is_enforced(&pod.pod));
+            outages.count(setting.config, (&pod.pod, &pod.labels), place, setting.now);
+        }
         risks.count(pod, &setting);
         if risks.pods % 1000 == 0 {
             progress.show(format!("read {}", counted(risks.pods, "pod")));

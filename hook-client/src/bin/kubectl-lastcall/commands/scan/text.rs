@@ -3,17 +3,64 @@
 use lastcall_rules::TaintKind;
 use lastcall_rules::removers::Drain;
 
+use super::outages::{Blocker, Exposed, Help};
 use super::remedy::Remedy;
 use super::removals::{Casualty, Removals};
 use super::report::Report;
 use super::risks::AtRisk;
 use crate::cluster::removers::Seen;
-use crate::terminal::output::{self, counted, note, say};
+use crate::terminal::output::{self, note, say};
 
-const OWNERS_SHOWN: usize = 20;
+const ROWS_SHOWN: usize = 4;
 const UNKNOWN: &str = "  unknown: see the note below";
 
 pub fn print_findings(report: &Report) {
+    print_totals(report);
+    if let Some(services) = report.services.as_deref().filter(|it| !it.is_empty()) {
+        let row = |it: &Exposed| {
+            [it.namespace.clone(), it.owner.clone(), it.pods.to_string(), help(it.help, "yes")]
+        };
+        print_worst(
+            "Services that a drain would take down",
+            ["NAMESPACE", "OWNER", "PODS", "WOULD replaceFirst HELP"],
+            services,
+            row,
+        );
+    }
+    if let Some(budgets) = report.budgets.as_deref().filter(|it| !it.is_empty()) {
+        let row = |it: &Blocker| {
+            [
+                it.budget.clone(),
+                it.pods.to_string(),
+                help(it.help, "yes, and then the budget can go"),
+            ]
+        };
+        print_worst(
+            "Disruption budgets that block drains and consolidation",
+            ["BUDGET", "PODS", "WOULD replaceFirst HELP"],
+            budgets,
+            row,
+        );
+    }
+    if let Some(owners) = report.at_risk.as_deref().filter(|it| !it.is_empty()) {
+        let row = |it: &AtRisk| {
+            let risks: Vec<_> = it.risks.iter().map(|risk| it.words(*risk)).collect();
+            [
+                it.namespace.clone(),
+                it.owner.clone(),
+                it.pods.to_string(),
+                format!("{:.1}", it.work_hours),
+                risks.join("; "),
+            ]
+        };
+        print_worst(
+            "Workloads at risk",
+            ["NAMESPACE", "OWNER", "PODS", "HOURS", "WHY"],
+            owners,
+            row,
+        );
+    }
+    say("");
     say("What removes nodes here");
     let seen: Vec<_> = report.autoscalers.iter().chain(&report.drainers).flatten().collect();
     match seen[..] {
@@ -22,13 +69,6 @@ pub fn print_findings(report: &Report) {
             "  Nothing can be seen. Your cloud may run an autoscaler out of sight, and --watch shows what it does.",
         ),
         _ => seen.iter().for_each(|one| say(format!("  {one} {}.", habit(one)))),
-    }
-    say("");
-    say("Workloads at risk");
-    match (report.at_risk.as_deref(), report.pods) {
-        (Some([]), Some(pods)) => say(format!("  None stands out among {}.", counted(pods, "pod"))),
-        (Some(owners), Some(pods)) => print_owners(owners, pods),
-        _ => say(UNKNOWN),
     }
     say("");
     say("Other webhooks that can delay a binding, and so hide a pod from an autoscaler");
@@ -66,25 +106,61 @@ fn habit(seen: &Seen) -> String {
     .into()
 }
 
-fn print_owners(owners: &[AtRisk], pods: usize) {
-    let at_risk: usize = owners.iter().map(|owner| owner.pods).sum();
-    let hours = owners.iter().fold(0.0, |sum, owner| sum + owner.work_hours);
-    say(format!(
-        "  {at_risk} of {}. Draining every node now would throw away {hours:.1} hours of running work.",
-        counted(pods, "pod")
-    ));
-    let rows = owners.iter().take(OWNERS_SHOWN).map(|row| {
-        let risks: Vec<_> = row.risks.iter().map(|risk| risk.words()).collect();
-        let (pods, hours) = (row.pods.to_string(), format!("{:.1}", row.work_hours));
-        [format!("  {}", row.namespace), row.owner.clone(), pods, hours, risks.join("; ")]
-    });
-    output::table(["  NAMESPACE", "OWNER", "PODS", "HOURS", "WHY"], rows);
-    if owners.len() > OWNERS_SHOWN {
+fn print_totals(report: &Report) {
+    let total = |name: &str, value: Option<String>| {
         say(format!(
-            "  and {}, which -o json lists",
-            counted(owners.len() - OWNERS_SHOWN, "more owner")
+            "{:42}{}",
+            format!("{name}:"),
+            value.as_deref().unwrap_or(UNKNOWN.trim_start())
         ));
-    }
+    };
+    let helped = |all: Vec<Help>| match all.iter().filter(|it| it.replace_first_helps).count() {
+        0 => all.len().to_string(),
+        helped => format!("{}, and replaceFirst would help {helped}", all.len()),
+    };
+    let at_risk = report.at_risk.as_ref().map(|all| all.iter().map(|it| it.pods).sum::<usize>());
+    total(
+        "Pods that a node's removal could kill",
+        at_risk.zip(report.pods).map(|(some, all)| format!("{some} of {all}")),
+    );
+    total(
+        "Services that a drain would take down",
+        report.services.as_ref().map(|all| helped(all.iter().map(|it| it.help).collect())),
+    );
+    total(
+        "Hours of work that drains would waste",
+        report.work_hours_at_risk.map(|it| format!("{it:.1}")),
+    );
+    total(
+        "Disruption budgets that block drains",
+        report.budgets.as_ref().map(|all| helped(all.iter().map(|it| it.help).collect())),
+    );
+}
+
+fn help(help: Help, yes: &str) -> String {
+    help.why_not.map_or(yes.into(), |why| format!("no, because {why}"))
+}
+
+fn print_worst<T, const N: usize>(
+    title: &str,
+    header: [&str; N],
+    all: &[T],
+    row: impl Fn(&T) -> [String; N],
+) {
+    say("");
+    say(match all.len() {
+        0..=ROWS_SHOWN => title.into(),
+        count => format!("{title}: {ROWS_SHOWN} of {count}, and -o json lists all"),
+    });
+    let indent = |mut cells: [String; N]| {
+        cells.iter_mut().take(1).for_each(|first| first.insert_str(0, "  "));
+        cells
+    };
+    let header = indent(header.map(String::from));
+    output::table(
+        header.each_ref().map(String::as_str),
+        all.iter().take(ROWS_SHOWN).map(row).map(indent),
+    );
 }
 
 fn remedy(remedy: Remedy) -> &'static str {

@@ -14,7 +14,7 @@ use super::situation::Situation;
 pub fn describe(context: &Context<'_>, situation: &Situation) -> Vec<String> {
     let name = &situation.node.metadata.name;
     let Some(departure) = &situation.departure else {
-        return vec![format!("Node {name} is open, so lastcall keeps no pod off it.")];
+        return vec![format!("Nothing is removing node {name}.")];
     };
     let clearances = situation.clearances.iter().map(|it| clearance(name, it, context.now));
     let mut sentences: Vec<_> =
@@ -58,7 +58,8 @@ fn closure(context: &Context<'_>, situation: &Situation, departure: &Departure) 
         (None, _) if !config.gates.cordon => ", which closes nothing while cordonGate.enabled is false.".into(),
         _ if config.audit => ", but lastcall is in audit mode, so it holds nothing there.".into(),
         _ if !departure.is_enforced() => ", but it is outside enforceOn, so lastcall holds nothing there.".into(),
-        (None, true) => " and parked: the cordon is old, or no other node is open. Pods that tolerate the cordon may land on it.".into(),
+        (None, true) if !departure.has_others() => ", but no other node is open, so pods that tolerate the cordon may still land on it.".into(),
+        (None, true) => ", but nobody has drained it for longer than maxTaintAge, so pods that tolerate the cordon may land on it again.".into(),
         _ if node.metadata.deletion_timestamp.is_some() => {
             return format!("Node {name} has been closed by {cause} since {since:.0}. It is being deleted, so it stays closed until it is gone.");
         }
@@ -66,7 +67,7 @@ fn closure(context: &Context<'_>, situation: &Situation, departure: &Departure) 
             let renewed = node.metadata.annotations.stamp.readable(context.now).map_or(since, |it| it.renewed.max(since));
             let ends = renewed.checked_add(config.max_taint_age).unwrap_or(Timestamp::MAX);
             return format!(
-                "Node {name} has been closed by {cause} since {since:.0}. Unless its removal goes on, it opens again at {ends:.0}."
+                "Node {name} has been closed by {cause} since {since:.0}. If nothing is evicted from it before {ends:.0}, pods that tolerate that may land on it again."
             );
         }
     };

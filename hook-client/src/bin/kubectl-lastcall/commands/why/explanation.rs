@@ -27,6 +27,9 @@ pub struct Explanation {
     pub entries: Vec<Entry>,
     /// What could not be read.
     pub notes: BTreeSet<String>,
+    /// Someone else's event says what ended it.
+    #[serde(skip)]
+    pub has_events: bool,
 }
 
 #[derive(Serialize)]

@@ -1,15 +1,21 @@
 //! `why`: what stands in the way of a node, or what became of a pod. Neither need exist any more.
 
 mod closure;
+mod ending;
 mod explanation;
+mod found;
 mod node;
 mod obstacles;
 mod past;
 mod pending;
 mod pod;
+mod refusers;
 mod situation;
+mod workload;
 
 use anyhow::Result;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::batch::v1::Job;
 
 use self::explanation::{Context, Explanation};
 use crate::args::{Format, Subject, Why};
@@ -36,7 +42,15 @@ pub async fn run(cluster: &Cluster, subject: Subject, args: &Why, format: Format
         Subject::Node(name) => Box::pin(node::explain(context, &name, into)).await,
         Subject::NodeClaim(name) => Box::pin(node::explain_claim(context, &name, into)).await,
         Subject::Pod(name) => Box::pin(pod::explain(context, namespace, &name, into)).await?,
-        Subject::Job(name) => Box::pin(pod::explain_job(context, namespace, &name, into)).await?,
+        Subject::Job(name) => {
+            Box::pin(workload::explain::<Job>(context, namespace, &name, into)).await?;
+        }
+        Subject::Deployment(name) => {
+            Box::pin(workload::explain::<Deployment>(context, namespace, &name, into)).await?;
+        }
+        Subject::StatefulSet(name) => {
+            Box::pin(workload::explain::<StatefulSet>(context, namespace, &name, into)).await?;
+        }
     }
     let older = explanation.entries.len().saturating_sub(ENTRIES_SHOWN);
     explanation.entries.drain(..older);
@@ -52,7 +66,7 @@ pub async fn run(cluster: &Cluster, subject: Subject, args: &Why, format: Format
     } else {
         output::data(format, &explanation);
     }
-    Ok(match (explanation.exists, explanation.entries.is_empty()) {
+    Ok(match (explanation.exists, explanation.entries.is_empty() && !explanation.has_events) {
         (Some(false), true) => Exit::Gone,
         (None, true) => Exit::Error,
         _ => Exit::Success,

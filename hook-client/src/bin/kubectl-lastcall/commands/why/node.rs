@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1 as core;
 use kube::api::ListParams;
+use lastcall_rules::Outlook;
 use lastcall_rules::removers::Remover;
 use lastcall_rules::removers::node_claim::{GROUP, NodeClaim, PLURAL};
 use serde::Deserialize;
@@ -12,7 +13,7 @@ use serde_json::Value;
 use super::explanation::{Context, Explanation, hint};
 use super::obstacles::Obstacle;
 use super::situation::Situation;
-use super::{closure, past};
+use super::{closure, past, refusers};
 use crate::cluster::caveats::departure_by;
 use crate::cluster::nodes::{self, Node};
 use crate::cluster::removers::Removers;
@@ -35,7 +36,6 @@ pub async fn explain(context: &Context<'_>, name: &str, into: &mut Explanation) 
     let situation = Situation::read(context, node, into).await;
     into.closed = Some(situation.is_closed());
     into.reasons.extend(closure::describe(context, &situation));
-    let said_before = into.reasons.len();
     let verdict = history.entries.iter().rfind(|entry| entry.is_verdict());
     if let Some(abort) = verdict.filter(|it| it.kind == Kind::ScaleDownAborted && !it.advisory) {
         into.add(format!(
@@ -49,25 +49,36 @@ pub async fn explain(context: &Context<'_>, name: &str, into: &mut Explanation) 
             let all = outlooks
                 .filter_map(|(pod, outlook)| Obstacle::of(&situation, departure, pod, outlook));
             let (blocking, others): (Vec<_>, Vec<_>) = all.partition(Obstacle::blocks);
-            into.add(match blocking.len() {
-                0 => "No pod holds it, so it waits only for whatever is removing it.".into(),
-                count => format!("It is held by {}:", counted(count, "pod")),
-            });
+            let waits = if departure.is_draining() || departure.is_deleting() {
+                "Its removal waits"
+            } else {
+                "A drain would wait"
+            };
+            let outlooks = situation.outlooks(context, departure).into_iter();
+            let to_evict: Vec<_> =
+                outlooks.filter(|it| matches!(it.1, Outlook::Evicted(_))).map(|it| it.0).collect();
+            let refusals =
+                into.noting(refusers::webhooks(context, &to_evict).await).unwrap_or_default();
+            match blocking.len() {
+                0 if refusals.is_empty() => into.add("No pod stands in the way of its removal."),
+                0 => {}
+                count => into.add(format!("{waits} for {}:", counted(count, "pod"))),
+            }
             list(blocking, into);
+            into.reasons.extend(refusals);
             if !others.is_empty() {
-                into.add("Its other workload is not in the way:");
+                into.add("Its other pods:");
             }
             list(others, into);
         }
         Some(_) => {}
-        None => deterrents(context, &situation, &object["metadata"]["annotations"], into).await,
+        None => {
+            deterrents(context, &situation, &object["metadata"]["annotations"], into).await;
+            let budget = into.noting(refusers::pool_budget(context, &situation.node).await);
+            into.reasons.extend(budget.flatten());
+        }
     }
     removers_say(context, name, into).await;
-    if situation.departure.is_none() && into.reasons.len() == said_before {
-        into.add(
-            "Nothing is removing it that lastcall knows of, so lastcall has nothing to do with it.",
-        );
-    }
 }
 
 pub async fn explain_claim(context: &Context<'_>, name: &str, into: &mut Explanation) {

@@ -13,6 +13,8 @@ pub struct Obstacle {
     pub facts: PodOutlook,
     /// Whole sentences about "it".
     pub words: String,
+    /// It stays only for as long as another pod does.
+    is_needed: bool,
 }
 
 impl Obstacle {
@@ -48,12 +50,15 @@ impl Obstacle {
             Outlook::Dies(death) => ("Dies", None, dying(death, who, oddity)),
         };
         let is_to_be_evicted = matches!(outlook, Outlook::Evicted(_));
-        let replacing = situation.replaced_first.get(&pod.pod.metadata.uid).filter(|_| is_to_be_evicted);
+        let replacing =
+            situation.replaced_first.get(&pod.pod.metadata.uid).filter(|_| is_to_be_evicted);
         // An autoscaler does not even choose a node under a budget that allows nothing.
         let is_replaced = replacing == Some(&Ok(())) && departure.is_enforced();
-        let is_helped = is_replaced && situation.budgets.obstacle(&pod.pod, &pod.labels, true).is_none();
+        let is_helped =
+            is_replaced && situation.budgets.obstacle(&pod.pod, &pod.labels, true).is_none();
         let refusing = situation.budgets.refusing(&pod.pod, &pod.labels).into_iter();
-        let budgets: Vec<_> = refusing.filter(|_| is_to_be_evicted && !is_helped).map(ToString::to_string).collect();
+        let budgets: Vec<_> =
+            refusing.filter(|_| is_to_be_evicted && !is_helped).map(ToString::to_string).collect();
         match &budgets[..] {
             [] => {}
             [budget] => {
@@ -69,8 +74,12 @@ impl Obstacle {
             }
         }
         match replacing {
-            Some(Ok(())) if is_helped => words += " If its Deployment would be short of pods, lastcall starts its replacement first.",
-            Some(Err(why)) => words = format!("{words} It is not replaced first, because {}.", why.why()),
+            Some(Ok(())) if is_helped => {
+                words += " If its Deployment would be short of pods, lastcall starts its replacement first.";
+            }
+            Some(Err(why)) => {
+                words = format!("{words} It is not replaced first, because {}.", why.why());
+            }
             _ => {}
         }
         let eviction_held = outlook.holds_eviction().is_some();
@@ -83,12 +92,17 @@ impl Obstacle {
                 budgets,
             },
             words,
+            is_needed: matches!(
+                outlook,
+                Outlook::WaitedFor(Wait { rule: WaitRule::Dependency, .. })
+            ),
         })
     }
 
     /// Whether it keeps the node from going.
     pub fn blocks(&self) -> bool {
-        matches!(self.facts.outlook, "WaitedFor" | "Spared") || !self.facts.budgets.is_empty()
+        (matches!(self.facts.outlook, "WaitedFor" | "Spared") && !self.is_needed)
+            || !self.facts.budgets.is_empty()
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use lastcall_rules::departures::replacement::{LeftAlone, by_departure};
 use kube::api::ListParams;
 use lastcall_api::ClearanceKind;
 use lastcall_client::NodeClearance;
 use lastcall_rules::departures::plan::{Plan, Resident, plan};
+use lastcall_rules::departures::replacement::{LeftAlone, by_departure};
 use lastcall_rules::nodes::sighting::Sighting;
 use lastcall_rules::removers::node_claim::{GROUP, NodeClaim, PLURAL};
 use lastcall_rules::{Config, Departure, Outlook, Sources, Way};
@@ -34,17 +34,14 @@ impl Situation {
     pub async fn read(context: &Context<'_>, node: Node, into: &mut Explanation) -> Self {
         let Context { cluster, replicas, config, .. } = context;
         let name = &node.metadata.name;
-        let (pods, budgets, clearances) = tokio::join!(
-            pods::on_node(cluster, name),
-            Budgets::read(cluster, None),
-            async {
+        let (pods, budgets, clearances) =
+            tokio::join!(pods::on_node(cluster, name), Budgets::read(cluster, None), async {
                 if replicas.live.is_empty() {
                     Ok(Vec::new())
                 } else {
                     history::clearances(cluster).await.map(|it| it.items)
                 }
-            },
-        );
+            },);
         let mut clearances = into.noting(clearances).unwrap_or_default();
         clearances
             .retain(|it| it.node() == name && it.stands() && it.spec.kind() == ClearanceKind::Full);
@@ -59,8 +56,12 @@ impl Situation {
         {
             for NodePod { pod, labels, .. } in of_deployments() {
                 let (namespace, now) = (context.namespaces.of(config, pod), context.now);
-                let by_node = departure.as_ref().map_or(Ok(now), |it| by_departure(config, it, pod, namespace, now));
-                let verdict = by_node.and_then(|_| deployments.replace_first(&budgets, (pod, labels), namespace, now));
+                let by_node = departure
+                    .as_ref()
+                    .map_or(Ok(now), |it| by_departure(config, it, pod, namespace, now));
+                let verdict = by_node.and_then(|_| {
+                    deployments.replace_first(&budgets, (pod, labels), namespace, now)
+                });
                 replaced_first.insert(pod.metadata.uid.clone(), verdict);
             }
         }

@@ -62,7 +62,8 @@ impl<'a> Drainer<'a> {
     /// What a drain would find now.
     pub async fn look(&self, node: &Node) -> Result<(Survey, Vec<Obstacle>)> {
         let list = || pods::on_node(self.cluster, &node.metadata.name);
-        let (pods, surveyor) = (self.cluster.through_outage(list).await?, self.surveyor(node).await);
+        let (pods, surveyor) =
+            (self.cluster.through_outage(list).await?, self.surveyor(node).await);
         let survey = surveyor.survey(&pods, Timestamp::now());
         let obstacles = self.obstacles(&surveyor, &survey.to_evict).await?;
         Ok((survey, obstacles))
@@ -73,7 +74,8 @@ impl<'a> Drainer<'a> {
         let (Survey { refusal, .. }, obstacles) = self.look(node).await?;
         let hopeless = self.hopeless.borrow();
         let known = obstacles.into_iter().find(|obstacle| hopeless.contains(&obstacle.budgets));
-        Ok(refusal.or(known.map(|it| format!("{it}, and has outlasted --drain-timeout on another node"))))
+        Ok(refusal
+            .or(known.map(|it| format!("{it}, and has outlasted --drain-timeout on another node"))))
     }
 
     /// One for each of these pods that its budgets, as they are now, do not let go.
@@ -82,14 +84,19 @@ impl<'a> Drainer<'a> {
             return Ok(Vec::new());
         }
         let (cluster, role) = (self.cluster, "--drain needs the role lastcall-drainer");
-        let budgets = cluster.through_outage(|| Budgets::read(cluster, None)).await.context(role)?;
+        let budgets =
+            cluster.through_outage(|| Budgets::read(cluster, None)).await.context(role)?;
         let mut obstacles = Vec::new();
         for NodePod { pod, labels, .. } in pods {
             let mut is_replaced = pod.is_being_replaced();
-            if let Some(namespace) = surveyor.may_replace(pod).filter(|_| budgets.obstacle(pod, labels, false).is_some()) {
+            if let Some(namespace) =
+                surveyor.may_replace(pod).filter(|_| budgets.obstacle(pod, labels, false).is_some())
+            {
                 let read = || cluster.through_outage(|| Deployments::read(cluster, None));
                 let deployments = self.deployments.get_or_try_init(read).await.context(role)?;
-                is_replaced = deployments.replace_first(&budgets, (pod, labels), namespace, Timestamp::now()).is_ok();
+                is_replaced = deployments
+                    .replace_first(&budgets, (pod, labels), namespace, Timestamp::now())
+                    .is_ok();
             }
             obstacles.extend(budgets.obstacle(pod, labels, is_replaced));
         }
@@ -140,11 +147,11 @@ impl Drain<'_> {
     pub async fn let_jobs_finish(&mut self) -> Result<Option<Busy>> {
         let mut waiting = Waiting::new(self.node, self.began);
         loop {
-            let Survey { jobs, .. } = self.survey().await?;
-            if jobs.is_empty() {
+            let survey = self.survey().await?;
+            if survey.jobs.is_empty() {
                 break;
             }
-            let jobs = format!("{}: {}", counted(jobs.len(), "job"), some_of(&jobs, jobs.len()));
+            let jobs = survey.waits_for();
             if Instant::now() >= self.jobs_deadline {
                 return Ok(Some(format!("--wait ran out before the end of {jobs}")));
             }
@@ -154,7 +161,7 @@ impl Drain<'_> {
             self.changed(self.jobs_deadline).await?;
         }
         while !self.turn.plan.borrow().has_turn(self.turn.node) {
-            waiting.show("its jobs are done; waiting for its turn".into(), None);
+            waiting.show("waiting for its turn".into(), None);
             let _ = tokio::time::timeout(LOOK_AGAIN, self.turn.take()).await;
         }
         Ok(None)
@@ -165,7 +172,7 @@ impl Drain<'_> {
         let mut waiting = Waiting::new(self.node, self.began);
         let (mut pause, mut retry_at, mut refused) = (FIRST_PAUSE, Instant::now(), None);
         loop {
-            let Survey { jobs, to_evict, to_evict_last, mut terminating, refusal } =
+            let Survey { jobs, to_evict, to_evict_last, mut terminating, refusal, .. } =
                 self.survey().await?;
             if !jobs.is_empty() {
                 waiting = Waiting::new(self.node, self.began);
@@ -178,8 +185,7 @@ impl Drain<'_> {
             let (asked, to_evict): (Vec<_>, Vec<_>) =
                 to_evict.into_iter().partition(|pod| self.asked.contains(&pod.pod.metadata.uid));
             terminating.extend(asked.iter().map(ToString::to_string));
-            let deadline =
-                *self.deadline.get_or_insert(Instant::now() + self.drainer.timeout);
+            let deadline = *self.deadline.get_or_insert(Instant::now() + self.drainer.timeout);
             let most = *self
                 .most_evictions
                 .get_or_insert(to_evict.len() + to_evict_last.len() + MAX_LATE_EVICTIONS);
@@ -201,8 +207,12 @@ impl Drain<'_> {
             let state = state(&to_evict, &terminating, refused.as_deref());
             if Instant::now() >= deadline {
                 let obstacles = self.drainer.obstacles(&self.surveyor, &to_evict).await?;
-                let why = obstacles.first().map_or(format!(" with {state}"), |it| format!(": {it}"));
-                self.drainer.hopeless.borrow_mut().extend(obstacles.into_iter().map(|it| it.budgets));
+                let why =
+                    obstacles.first().map_or(format!(" with {state}"), |it| format!(": {it}"));
+                self.drainer
+                    .hopeless
+                    .borrow_mut()
+                    .extend(obstacles.into_iter().map(|it| it.budgets));
                 return Ok(Some(format!("--drain-timeout ran out{why}")));
             }
             waiting.show(format!("waiting for {state}"), Some(deadline));
@@ -229,7 +239,8 @@ impl Drain<'_> {
     }
 
     fn note_replacements(&mut self, left: &[NodePod]) {
-        let has_gone = |uid: &String, _: &mut String| left.iter().all(|it| it.pod.metadata.uid != *uid);
+        let has_gone =
+            |uid: &String, _: &mut String| left.iter().all(|it| it.pod.metadata.uid != *uid);
         let gone = self.replaced.extract_if(has_gone).filter(|(uid, _)| !self.asked.contains(uid));
         self.evicted.extend(gone.map(|(_, pod)| pod));
         let new = left.iter().filter(|it| it.pod.is_being_replaced());
@@ -249,7 +260,9 @@ impl Drain<'_> {
                     continue;
                 }
                 Eviction::Accepted => self.evicted.push(pod.to_string()),
-                Eviction::AlreadyGone if self.replaced.contains_key(&pod.pod.metadata.uid) => self.evicted.push(pod.to_string()),
+                Eviction::AlreadyGone if self.replaced.contains_key(&pod.pod.metadata.uid) => {
+                    self.evicted.push(pod.to_string());
+                }
                 Eviction::AlreadyGone => {}
             }
             self.asked.insert(pod.pod.metadata.uid.clone());

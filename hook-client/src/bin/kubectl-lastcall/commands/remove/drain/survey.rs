@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use lastcall_rules::config::Namespace;
-use lastcall_rules::departures::replacement::by_departure;
 use lastcall_rules::departures::plan::{Resident, plan};
+use lastcall_rules::departures::replacement::by_departure;
 use lastcall_rules::pods::annotations::LONGEST_RUN;
 use lastcall_rules::removers::REMOVE;
 use lastcall_rules::{Config, Departure, Outlook, Pod, Sources, Way};
@@ -11,7 +11,7 @@ use lastcall_rules::{Config, Departure, Outlook, Pod, Sources, Way};
 use crate::cluster::namespaces::Namespaces;
 use crate::cluster::nodes::Node;
 use crate::cluster::pods::NodePod;
-use crate::terminal::output::some_of;
+use crate::terminal::output::{counted, some_of};
 
 /// The pods that the flags allow evicting besides the usual ones.
 #[derive(Clone, Copy, Default)]
@@ -33,12 +33,26 @@ pub struct Surveyor {
 pub struct Survey {
     /// They are waited for before anything is evicted.
     pub jobs: Vec<String>,
+    /// One of those only asks not to be evicted, and may never end.
+    pub has_marked_service: bool,
     pub to_evict: Vec<NodePod>,
     /// The helpers, while other workload that may need them is there.
     pub to_evict_last: Vec<NodePod>,
     pub terminating: Vec<String>,
     /// The pods that these flags do not allow evicting, and why.
     pub refusal: Option<String>,
+}
+
+impl Survey {
+    /// Such as `2 jobs: ci/a, ci/b`.
+    pub fn waits_for(&self) -> String {
+        let (count, names) = (self.jobs.len(), some_of(&self.jobs, self.jobs.len()));
+        if self.has_marked_service {
+            format!("{} marked not to be evicted: {names}", counted(count, "pod"))
+        } else {
+            format!("{}: {names}", counted(count, "job"))
+        }
+    }
 }
 
 impl Surveyor {
@@ -83,7 +97,10 @@ impl Surveyor {
             match planned.outlook {
                 _ if !self.config.workload.is_workload(&found.pod, now) => {}
                 Outlook::Terminating => survey.terminating.push(found.to_string()),
-                Outlook::Spared(..) => survey.jobs.push(found.to_string()),
+                Outlook::Spared(..) => {
+                    survey.jobs.push(found.to_string());
+                    survey.has_marked_service |= !found.pod.is_job();
+                }
                 _ if planned.job_wait().is_some() => survey.jobs.push(found.to_string()),
                 _ => {
                     let needs_force = !self.allowed.unmanaged && found.pod.controller().is_none();

@@ -1,4 +1,4 @@
-//! The other webhooks that can delay a binding.
+//! Other people's webhooks.
 
 use anyhow::Result;
 use k8s_openapi::api::admissionregistration::v1 as admission;
@@ -6,12 +6,11 @@ use kube::api::ListParams;
 use lastcall_api::list::OddMeta;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Cluster;
+use super::api::Cluster;
 
-/// Another webhook, which keeps a placement in flight for as long as it takes to answer.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Delayer {
+pub struct Other {
     pub configuration: String,
     pub webhook: String,
     pub timeout_seconds: u32,
@@ -41,19 +40,19 @@ struct Rule {
 }
 
 impl Rule {
-    fn covers_bindings(&self) -> bool {
+    fn covers(&self, subresource: &str) -> bool {
         let any =
             |list: &[String], wanted: &[&str]| list.iter().any(|one| wanted.contains(&&**one));
+        let own = [format!("pods/{subresource}"), format!("*/{subresource}")];
         any(&self.api_groups, &["", "*"])
             && any(&self.operations, &["CREATE", "*"])
-            && any(
-                &self.resources,
-                &["pods/binding", "pods/*", "*/binding", "*/*", "bindings", "*"],
-            )
+            && (any(&self.resources, &[&own[0], &own[1], "pods/*", "*/*"])
+                || (subresource == "binding" && any(&self.resources, &["bindings", "*"])))
     }
 }
 
-pub async fn delayers(cluster: &Cluster) -> Result<Vec<Delayer>> {
+/// Those that see a pod's `binding` or `eviction`.
+pub async fn covering(cluster: &Cluster, subresource: &str) -> Result<Vec<Other>> {
     let (validating, mutating) = tokio::try_join!(
         cluster.list::<admission::ValidatingWebhookConfiguration, Configuration>(
             None,
@@ -64,19 +63,21 @@ pub async fn delayers(cluster: &Cluster) -> Result<Vec<Delayer>> {
             ListParams::default()
         ),
     )?;
-    let delayers =
+    let others =
         validating.into_iter().chain(mutating).flat_map(|Configuration { metadata, webhooks }| {
-            let delays = |webhook: &Webhook| {
-                !webhook.name.ends_with("placement.lastcall.internal")
-                    && webhook.rules.iter().any(Rule::covers_bindings)
+            let sees_it = |webhook: &Webhook| {
+                let is_lastcalls = ["placement", "eviction"]
+                    .iter()
+                    .any(|it| webhook.name.ends_with(&format!("{it}.lastcall.internal")));
+                !is_lastcalls && webhook.rules.iter().any(|rule| rule.covers(subresource))
             };
-            webhooks.into_iter().filter(delays).map(
-                move |Webhook { name, timeout_seconds, .. }| Delayer {
+            webhooks.into_iter().filter(sees_it).map(
+                move |Webhook { name, timeout_seconds, .. }| Other {
                     configuration: metadata.name.clone(),
                     webhook: name,
                     timeout_seconds,
                 },
             )
         });
-    Ok(delayers.collect())
+    Ok(others.collect())
 }
