@@ -11,7 +11,7 @@ ENGINE ?= docker
 BIN := $(or $(CARGO_TARGET_DIR),target)/debug
 
 .PHONY: toolchain programs publish test-release
-.PHONY: build test test-nodes test-upgrade dist test-package lint lint-library pin demo chaos model-check crd settings image
+.PHONY: build test test-slow test-nodes test-upgrade dist test-package lint lint-library pin demo chaos model-check crd settings image
 .PHONY: bench bench-quick bench-soak bench-large bench-pool bench-drains bench-autoscalers bench-outages
 
 build:
@@ -19,6 +19,8 @@ build:
 
 test: lint
 	cargo test --workspace --locked --no-fail-fast
+
+test-slow: build
 	LASTCALL_TEST_KUBERNETES=1.23 LASTCALL_TEST_HELM=3 cargo test --workspace --locked --test e2e -- races::
 	$(BIN)/bench drains --short --load=tolerating
 	$(BIN)/chaos

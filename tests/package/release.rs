@@ -75,9 +75,10 @@ async fn a_release_goes_through_a_registry_and_its_arm64_programs_guard_a_cluste
     shell(directory, &publish("v$VERSION")).await.success();
 
     shell(directory, "sha256sum --check SHA256SUMS").await.success();
-    let krew = fs::read_to_string(directory.join(format!("lastcall-{VERSION}-krew.yaml"))).unwrap();
+    let krew = fs::read_to_string(directory.join("lastcall.yaml")).unwrap();
     let krew: Value = serde_saphyr::from_str(&krew).unwrap();
     let sums = fs::read_to_string(directory.join("SHA256SUMS")).unwrap();
+    assert_eq!(krew["metadata"]["name"], "lastcall");
     let platforms = krew["spec"]["platforms"].as_array().unwrap();
     assert_eq!(platforms.len(), 2);
     for platform in platforms {

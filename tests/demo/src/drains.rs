@@ -1,12 +1,15 @@
-//! Stories of drains, which lose a pod with no autoscaler's race.
+//! Stories of plain drains.
 
-use lastcall_tests::{CLUSTER_AUTOSCALER_TAINT, Cluster, Named, Pass, eventually, unique};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ListParams;
+use lastcall_tests::{Cluster, Named, eventually, unique};
+use serde_json::json;
 
-fn say(actor: &str, text: &str) {
-    println!("           {actor:<11}{text}");
+pub fn say(actor: &str, text: &str) {
+    println!("  {actor:<12}{text}");
 }
 
-/// Gives how many pods were lost.
+/// Gives 1 if the job was killed.
 pub async fn a_job_on_a_draining_node(cluster: &Cluster) -> usize {
     let cluster = cluster.another_tenant().await;
     let node = cluster.add_node().await;
@@ -17,98 +20,60 @@ pub async fn a_job_on_a_draining_node(cluster: &Cluster) -> usize {
 
     let kubelet = async {
         let held = eventually("the eviction is answered", || async {
-            let evicted = cluster.current_pod(&job).await?.metadata.deletion_timestamp.is_some();
-            if evicted {
-                Some(None)
-            } else {
-                cluster.events(&job, "EvictionHeld").await.pop().map(Some)
+            let pod = cluster.current_pod(&job).await;
+            if pod.is_none_or(|pod| pod.metadata.deletion_timestamp.is_some()) {
+                return Some(false);
             }
+            cluster.events(&job, "EvictionHeld").await.pop().map(|_| true)
         })
         .await;
-        if let Some(event) = &held {
-            say("lastcall", event.message.as_deref().unwrap_or_default());
+        if held {
+            say("lastcall", "holds the eviction");
             cluster.set_phase(&job, "Succeeded").await;
-            say("job", "finishes");
+            say("job", "finishes, and the drain ends");
         } else {
-            cluster.delete_pod(&job).await;
             say("job", "is evicted half way");
         }
-        held.is_none()
+        !held
     };
     let drain = ["drain", node.name(), "--force"];
     let (killed, drained) = tokio::join!(kubelet, cluster.kubectl(&drain));
     drained.success();
-    say("operator", "sees the drain complete");
     killed.into()
 }
 
-/// Gives how many pods were lost.
-pub async fn a_plain_drain(cluster: &Cluster) -> usize {
+/// Gives 1 if the service went down.
+pub async fn a_service_of_one_pod(cluster: &Cluster) -> usize {
     let cluster = cluster.another_tenant().await;
-    let (busy, going) = (cluster.add_node().await, cluster.add_node().await);
-    cluster.pod().asking_for_cpus(4).bind(&busy).await;
-    cluster.kubectl(&["drain", going.name()]).await.success();
-    say("operator", "runs kubectl drain, which cordons the node and finds nothing to evict");
+    let node = cluster.add_node().await;
+    let web = cluster.pod().named(&unique("web")).starting_for(3).deployment_with(json!({})).await;
+    let pods = async || cluster.pods().list(&ListParams::default()).await.unwrap().items;
+    let old = eventually("it serves", || async { pods().await.into_iter().find(serves) }).await;
+    cluster.add_node().await;
+    say("operator", &format!("runs kubectl drain on the node of {}'s only pod", web.name()));
 
-    let pod = cluster.pod().asking_for_cpus(1).named(&unique("build"));
-    let pod = pod.of_job().tolerating_everything().schedule().await;
-    say("user", &format!("creates {}, which tolerates every taint", pod.name()));
-    let is_lost = cluster.wait_until_bound(&pod).await == going.name();
-    say("scheduler", if is_lost { "binds it to the drained node" } else { "binds it elsewhere" });
-    cluster.delete_node(&going).await;
-    say("operator", "terminates the node");
-    is_lost.into()
-}
-
-/// Gives how many pods were lost.
-pub async fn a_node_that_expires(cluster: &Cluster) -> usize {
-    let cluster = cluster.another_tenant().await;
-    let karpenter = cluster.karpenter().await;
-    let machine = karpenter.launch().await;
-    let job = cluster.pod().named(&unique("build")).of_job().tolerating_everything();
-    let job = job.bind(&machine.node).await;
-    cluster.set_phase(&job, "Running").await;
-    karpenter.delete_claim(&machine).await;
-    say("Karpenter", &format!("drains the node but for {}, which tolerates its taint", job.name()));
-
-    let hold = eventually("Karpenter is held for the job, or goes on", || async {
-        match karpenter.pass(&machine).await {
-            Pass::Held(why) => {
-                why.split_once("termination held: node").map(|(_, why)| Some(why.to_owned()))
-            }
-            Pass::Going | Pass::Terminated(_) => Some(None),
+    let watcher = async {
+        let was_down = eventually("the pod is evicted", || async {
+            let (old, new): (Vec<_>, Vec<_>) =
+                pods().await.into_iter().filter(serves).partition(|pod| pod.name() == old.name());
+            old.is_empty().then_some(new.is_empty())
+        })
+        .await;
+        if was_down {
+            say("service", "is down until its next pod has started");
+        } else {
+            say("lastcall", "holds the eviction until a new pod is Ready on another node");
         }
-    });
-    if let Some(why) = hold.await {
-        say("lastcall", &format!("holds the termination: node{why}"));
-        cluster.set_phase(&job, "Succeeded").await;
-        say("job", "finishes");
-    }
-    let lost = karpenter.terminate(&machine).await;
-    say("Karpenter", "terminates the machine");
-    lost.len()
+        was_down
+    };
+    let drain = ["drain", node.name()];
+    let (was_down, drained) = tokio::join!(watcher, cluster.kubectl(&drain));
+    drained.success();
+    was_down.into()
 }
 
-/// Gives how many pods were lost.
-pub async fn a_pod_that_tolerates_everything(cluster: &Cluster) -> usize {
-    let cluster = cluster.another_tenant().await;
-    let (busy, going) = (cluster.add_node().await, cluster.add_node().await);
-    cluster.pod().asking_for_cpus(4).bind(&busy).await;
-    cluster.taint(&going, CLUSTER_AUTOSCALER_TAINT).await;
-    say("autoscaler", "taints the emptiest node");
-
-    let pod = cluster.pod().asking_for_cpus(1).named(&unique("web"));
-    let pod = pod.tolerating_everything().schedule().await;
-    say("user", &format!("creates {}, which tolerates every taint", pod.name()));
-    if pod.spec.as_ref().is_some_and(|spec| spec.affinity.is_some()) {
-        say("lastcall", "gives it an affinity that avoids that node");
-    }
-    let is_lost = cluster.wait_until_bound(&pod).await == going.name();
-    say(
-        "scheduler",
-        if is_lost { "binds it to the tainted node" } else { "binds it to another node" },
-    );
-    cluster.delete_node(&going).await;
-    say("autoscaler", "terminates the node");
-    is_lost.into()
+fn serves(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|it| it.conditions.iter().flatten());
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+        && pod.metadata.deletion_timestamp.is_none()
 }

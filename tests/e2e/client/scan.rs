@@ -93,12 +93,12 @@ async fn it_finds_the_autoscaler_the_workloads_at_risk_and_the_values_that_fit()
 async fn it_makes_the_case_for_lastcall_and_gives_values_that_install() {
     let cluster = Cluster::builder().unguarded().start().await;
 
-    it_counts_the_pods_that_the_demos_stories_lose(&cluster).await;
+    it_counts_the_pods_that_the_races_lose(&cluster).await;
     Box::pin(it_counts_the_work_that_a_drain_would_kill(&cluster)).await;
     its_values_install(&cluster).await;
 }
 
-async fn it_counts_the_pods_that_the_demos_stories_lose(cluster: &Cluster) {
+async fn it_counts_the_pods_that_the_races_lose(cluster: &Cluster) {
     let scan = Background::lastcall(cluster, &["scan", "--watch=1h", "-ojson"]);
     scan.says("watching:").await;
 

@@ -137,6 +137,9 @@ async fn new_replicas_take_over_a_releases_clearances_record_and_certificate() {
         let audit = ["audit", "-ojson", "--namespace", record["namespace"].as_str().unwrap()];
         let audit = cluster.lastcall(&audit).await.json();
         assert_contains(&audit["summary"], &record["summary"], &format!("{audit:#}"));
+        for unmeasured in ["podsReplacedFirst", "jobSecondsSaved", "nodeSecondsHeld"] {
+            assert_eq!(audit["summary"].get(unmeasured), Some(&Value::Null), "{audit:#}");
+        }
     }
     for (kind, stored, node) in restored {
         let decided = || async { cluster.clearances_of(&node).await[0].verdict() };

@@ -23,16 +23,7 @@ use self::values::{namespace, request_timeout, wait};
     bin_name = "kubectl lastcall",
     version,
     max_term_width = 100,
-    after_help = "\
-Examples:
-  kubectl lastcall scan
-  kubectl lastcall doctor
-  kubectl lastcall why node/node-a
-  kubectl cordon node-a && kubectl lastcall clear node-a && ./terminate node-a
-  kubectl lastcall remove -l pool=old --drain --parallel 3 -- ./terminate-from-env
-  kubectl lastcall audit --since 24h
-
-Exit codes: 0 Safe or done, 1 error, 2 wrong usage, 3 Abort, 4 Gone, 5 Unknown."
+    after_help = include_str!("help/main.txt")
 )]
 pub struct Args {
     #[command(subcommand)]
@@ -81,69 +72,25 @@ pub enum Format {
 #[derive(Subcommand)]
 pub enum Command {
     /// Ask whether a cordoned or tainted node may be terminated
-    #[command(after_help = "\
-Only exit code 0 (Safe) is permission: no workload is on the node, and none can land there until
-the TTL is up, the clearance is released, or the node is uncordoned.
-
-Examples:
-  kubectl cordon node-a && kubectl lastcall clear node-a && ./terminate node-a
-  kubectl lastcall clear aws:///us-east-1a/i-0123456789abcdef0 -o json
-  kubectl lastcall clear node-a --wait=30m
-
-Exit codes: 0 Safe, 3 Abort, 4 Gone, 5 Unknown, 1 error, 2 wrong usage.")]
+    #[command(after_long_help = include_str!("help/clear.txt"))]
     Clear(Clear),
     /// Give up a clearance, or all that clear and remove hold on a node
-    #[command(after_help = "\
-Examples:
-  kubectl get nodeclearances
-  kubectl lastcall release node-a-x7k2mq4d
-  kubectl lastcall release node-a && kubectl uncordon node-a")]
+    #[command(after_long_help = include_str!("help/release.txt"))]
     Release(Release),
     /// Close, drain and clear nodes, and run a command once for each one that is Safe
-    #[command(
-        after_help = r#"COMMAND runs without a shell and without input. Its environment has LASTCALL_NODE,
-LASTCALL_NODE_UID and LASTCALL_PROVIDER_ID. A node that is gone, busy or unknown is skipped and left
-as it was found, and so is one that another run has. Nothing is evicted without --drain.
-
-Examples:
-  kubectl lastcall remove node-a node-b -- sh -c './terminate "$LASTCALL_PROVIDER_ID"'
-  kubectl lastcall remove -l pool=old --drain --dry-run
-  kubectl lastcall remove -l pool=old --drain --parallel 20% --min-ready 24 -- ./terminate-from-env
-  kubectl get nodes -o name | kubectl lastcall remove -f - --wait=10m -- ./terminate-from-env
-
-Exit codes: 0 enough were removed; 3, 4 or 5 too few were, as nodes were busy, gone or unknown;
-1 error, also when COMMAND fails; 2 wrong usage."#
-    )]
+    #[command(after_long_help = include_str!("help/remove.txt"))]
     Remove(Box<Remove>),
     /// Find out whether this cluster needs lastcall. It only reads, and needs nothing installed
-    #[command(after_help = "\
-Examples:
-  kubectl lastcall scan
-  kubectl lastcall scan --watch 1h    # also count the pods that die with their nodes")]
+    #[command(after_long_help = include_str!("help/scan.txt"))]
     Scan(Scan),
     /// Explain why a node will not go, or why a pod is Pending, held or gone
-    #[command(after_help = "\
-Examples:
-  kubectl lastcall why node/node-a
-  kubectl lastcall why pod/build-x7k2m -n ci
-
-Exit codes: 0 explained; 4 it does not exist and is not on record; 1 error, 2 wrong usage.")]
+    #[command(after_long_help = include_str!("help/why.txt"))]
     Why(Why),
     /// Show what was saved and lost, as totals and as a timeline
-    #[command(after_help = "\
-Examples:
-  kubectl lastcall audit --since 24h
-  kubectl lastcall audit --node node-a
-  kubectl lastcall audit --pod web-0 --namespace shop
-  kubectl lastcall audit --since 7d -o csv")]
+    #[command(after_long_help = include_str!("help/audit.txt"))]
     Audit(Audit),
     /// Check that lastcall is protecting the cluster, and say what to fix if not
-    #[command(after_help = "\
-Examples:
-  kubectl lastcall doctor
-  kubectl lastcall doctor --wait=2m    # after an install, which takes 40 s to warm up
-
-Exit codes: 0 protecting, perhaps with warnings; 1 a check failed.")]
+    #[command(after_long_help = include_str!("help/doctor.txt"))]
     Doctor(Doctor),
     /// Print the versions of this program and of the replicas
     Version {
@@ -152,10 +99,7 @@ Exit codes: 0 protecting, perhaps with warnings; 1 a check failed.")]
         client: bool,
     },
     /// Print a shell's completion script
-    #[command(after_help = r#"Examples:
-  eval "$(kubectl-lastcall completion bash)"
-  # For `kubectl lastcall`, through kubectl's own completion (1.26 and later):
-  ln -s "$(command -v kubectl-lastcall)" ~/.local/bin/kubectl_complete-lastcall"#)]
+    #[command(after_long_help = include_str!("help/completion.txt"))]
     Completion { shell: clap_complete::Shell },
 }
 
