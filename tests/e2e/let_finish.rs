@@ -165,7 +165,7 @@ async fn a_held_job_keeps_its_log_shipper_and_its_mount_pod() {
 
         // Cluster Autoscaler sends them all at once, so the job's may come last.
         for pod in [&shipper, &mount] {
-            assert!(hold_of(&cluster, pod).await.unwrap().contains("a job that may need"));
+            assert!(hold_of(&cluster, pod).await.unwrap().contains("which may need"));
         }
         assert_eq!(hold_of(&cluster, &web).await, None);
 

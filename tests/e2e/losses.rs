@@ -118,6 +118,7 @@ async fn only_one_list_at_a_time_waits_for_an_api_servers_cache_that_is_behind()
     .await;
     let mut waited = cluster.api_calls();
     waited.retain(|call| call.resource == "pods" && call.uri.contains("NotOlderThan"));
+    waited.retain(|call| !call.uri.contains("resourceVersion=0&"));
     let in_turn = 1 + began.elapsed().as_secs() / API_SERVER_WAITS.as_secs();
     assert!((1..=in_turn).contains(&(waited.len() as u64)), "{waited:#?}");
 }

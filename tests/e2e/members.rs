@@ -184,7 +184,7 @@ async fn nothing_is_safe_before_the_warm_up_or_after_the_webhook_is_deleted() {
     cleared(&cluster, &node).await;
     assert!(installing.elapsed().as_secs() >= 6, "Safe waited for a commit bound");
     for replica in cluster.replicas() {
-        replica.wait_for_log("protecting: the canary has passed").await;
+        replica.wait_for_log("protecting: the API server calls lastcall").await;
     }
 
     let webhooks = Api::<ValidatingWebhookConfiguration>::all(cluster.client());

@@ -96,7 +96,7 @@ impl Round<'_> {
                 json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
             let path = format!("{}/{name}/eviction", self.all("pods"));
             let Err(why) = call(client, Method::POST, &path, &eviction).await else { continue };
-            let is_held = why.to_string().contains("has a replacement available");
+            let is_held = why.to_string().contains("starts its replacement");
             if !(crate::api::has_code(&why, 404) || (is_held && !keeps_asking)) {
                 left.insert(0, pod);
                 sleep(PAUSE).await;

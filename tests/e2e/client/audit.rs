@@ -94,6 +94,6 @@ async fn audit_mode_shows_what_enforcing_would_have_stopped() {
 
     assert_line(&output, &["would have aborted scale-down", early.name()]);
     assert_line(&output, &["would have rejected pod", late.name()]);
-    assert_line(&output, &["pods saved:             0; 2 would have been"]);
-    assert_line(&output, &["scale-downs aborted:    0; 1 would have been"]);
+    assert_line(&output, &["pods saved:             0; 2 more in enforce mode"]);
+    assert_line(&output, &["scale-downs aborted:    0; 1 more in enforce mode"]);
 }

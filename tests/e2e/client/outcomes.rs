@@ -89,13 +89,13 @@ async fn a_held_job_has_finished_only_if_it_did_and_otherwise_audit_says_what_en
         (deleted, "Deleted", "saved", Value::Null),
         (released, "Evicted", "endedBy", json!("Annotation")),
         (overdue, "Evicted", "endedBy", json!("Limit")),
-        (stayed, "Stayed", "saved", json!(true)),
+        (stayed, "Stayed", "saved", Value::Null),
         (lost, "Lost", "cause", json!("GaveUp")),
     ] {
         assert_eq!(ended(cluster, pod, outcome).await[field], value, "{outcome}");
     }
     let counts = [("jobsHeld", 6), ("jobsFinished", 1), ("podsEvicted", 2), ("podsDeleted", 1)];
-    let others = [("jobsEvictedAtLimit", 1), ("podsLost", 1), ("podsSaved", 2), ("podsUnknown", 0)];
+    let others = [("jobsEvictedAtLimit", 1), ("podsLost", 1), ("podsSaved", 1), ("podsUnknown", 0)];
     assert_counts(&audit(cluster).await, &[counts, others].concat());
     let text = cluster.lastcall(&["audit", "-n", cluster.namespace()]).await;
     assert_exit(&text, 0, &["1 at their limit", "1 deleted first", "annotated let-finish=false"]);

@@ -89,7 +89,7 @@ async fn with_every_event_and_clearance_deleted_audit_and_why_tell_the_same() {
         cluster.lastcall(&["why", what, name, here[0], here[1]]).await
     };
     let scale_down =
-        format!("removal of node {} was begun by admin with taint {TAINT}", drained.name());
+        format!("removal of node {} was asked for by admin with taint {TAINT}", drained.name());
     assert_exit(
         &why("pod", victim.name()).await,
         0,

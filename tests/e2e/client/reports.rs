@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use lastcall_tests::{Cluster, Named, RELEASE, Route, eventually, refusal, until};
+use kube::Api;
+use kube::api::PostParams;
+use lastcall_client::NodeClearance;
+use lastcall_tests::{
+    Cluster, KARPENTER_TAINT, Named, RELEASE, Route, eventually, from_json, refusal, until,
+};
 use serde_json::{Value, json};
 
 use super::assert_exit;
@@ -122,40 +127,35 @@ async fn an_aborted_drain_and_a_pod_that_would_only_have_been_evicted_save_nothi
     cluster.uncordon(&node).await;
     wait_for_entry(&cluster, &node, "WaitEnded").await;
 
-    // Karpenter's taint waits for a pod that is being created. That one cannot be read, and the next is denied.
-    let (karpenter, node) = (cluster.karpenter().await, cluster.add_node().await);
-    let (machine, hold) = (karpenter.adopt(&node).await, cluster.hold_placements_on(&node).await);
-    let (pod, on) = (cluster.pod(), node.clone());
-    let in_flight = tokio::spawn(async move { pod.place(&on, Route::NodeName).await });
-    hold.arrived().await;
-    let denied = async {
-        until("the node is closed ahead of its taint", || async {
-            !cluster.clearances_of(&node).await.is_empty()
-        })
-        .await;
-        let next = cluster.pod().create().await;
-        until("the next pod is denied", || async {
-            let dry_run =
-                tokio::time::timeout(Duration::from_secs(1), cluster.bind_dry_run(&next, &node))
-                    .await;
-            dry_run.is_ok_and(|it| it.is_err())
-        })
-        .await;
-        assert!(refusal(cluster.bind(&next, &node).await).contains("being removed"));
-    };
-    drop(tokio::join!(karpenter.taint(&machine), denied));
+    // This is the clearance with which the gate closes a node while it holds Karpenter's taint.
+    let node = cluster.add_node().await;
+    let next = cluster.pod().create().await;
+    let gate = json!({
+        "taintKey": KARPENTER_TAINT,
+        "nodeResourceVersion": node.metadata.resource_version,
+        "windowSeconds": 5,
+        "followUp": "DeletionGate",
+    });
+    let spec = json!({"nodeName": node.name(), "taintGate": gate});
+    let clearance: NodeClearance =
+        from_json(json!({"metadata": {"name": node.name()}, "spec": spec}));
+    Api::all(cluster.client()).create(&PostParams::default(), &clearance).await.unwrap();
+    until("every replica has closed the node", || async {
+        cluster.clearances_of(&node).await[0].verdict().is_some()
+    })
+    .await;
+    assert!(refusal(cluster.bind(&next, &node).await).contains("being removed"));
+
+    // A pod that is being created cannot be read, and aborts a scale-down.
     let busy = cluster.add_node().await;
-    let (pod, on, second_hold) =
-        (cluster.pod(), busy.clone(), cluster.hold_placements_on(&busy).await);
+    let (pod, on, hold) = (cluster.pod(), busy.clone(), cluster.hold_placements_on(&busy).await);
     let unread = tokio::spawn(async move { pod.place(&on, Route::NodeName).await });
-    second_hold.arrived().await;
+    hold.arrived().await;
     assert!(cluster.try_taint(&busy, lastcall_tests::CLUSTER_AUTOSCALER_TAINT).await.is_err());
     wait_for_entry(&cluster, &busy, "ScaleDownAborted").await;
     wait_for_entry(&cluster, &node, "BindingRejected").await;
-    for hold in [hold, second_hold] {
-        hold.deny();
-    }
-    drop(tokio::join!(in_flight, unread));
+    hold.deny();
+    drop(unread.await);
 
     let report = audit(&cluster).await;
     assert_eq!(report["summary"]["jobsHeld"], 1);

@@ -82,7 +82,7 @@ async fn it_names_what_closes_a_node_and_whatever_is_in_its_way() {
     assert!(refusal(pods.evict(job.name(), &params).await).contains("eviction held"));
     assert!(refusal(pods.evict(database.name(), &params).await).contains("disruption budget"));
 
-    let output = why(&cluster, "node", node.name()).await;
+    let output = says(&cluster, "node", node.name(), "Its removal waits").await;
 
     let waits = format!("{}: lastcall waits for it until", job.name());
     let budget = format!("Disruption budget {}/db allows no eviction", cluster.namespace());
@@ -188,19 +188,19 @@ async fn it_names_an_autoscalers_own_marks_and_events_while_they_count() {
 
     let said = [
         node.name(),
-        "is open",
+        "Nothing is removing",
         "so Karpenter does not choose it",
         &spared,
         "Karpenter reported DisruptionBlocked: no budget is left",
     ];
     assert_exit(&open, 0, &said);
     karpenter.taint(&machine).await.unwrap();
-    assert_exit(&why(&cluster, "node", node.name()).await, 0, &["held by 1 pod", &spared]);
+    assert_exit(&why(&cluster, "node", node.name()).await, 0, &["for 1 pod", &spared]);
     start(&cluster, &marked, Duration::from_hours(7 * 24)).await;
     assert_exit(
         &why(&cluster, "node", node.name()).await,
         0,
-        &["No pod holds it", "left to Karpenter to evict it"],
+        &["No pod stands in the way", "left to Karpenter to evict it"],
     );
     assert_exit(&why(&cluster, "nodeclaim", "no-such-claim").await, 4, &["There is no NodeClaim"]);
 }
@@ -222,7 +222,7 @@ async fn it_names_the_limit_or_the_deadline_that_ended_a_job() {
         ("8s", "That is letFinish.limit, now 1h"),
     ] {
         let machine = karpenter.launch().await;
-        let job = running(&cluster, job().annotated(LET_FINISH, mark), &machine.node).await;
+        let job = running(&cluster, job().annotated(LET_FINISH, "true"), &machine.node).await;
         karpenter.disrupt(&machine).await.unwrap();
         start(&cluster, &job, Duration::ZERO).await;
         if mark == "true" {
@@ -233,6 +233,9 @@ async fn it_names_the_limit_or_the_deadline_that_ended_a_job() {
                 .patch(machine.claim.name(), &PatchParams::default(), &patch)
                 .await
                 .unwrap();
+        } else {
+            let patch = Patch::Merge(json!({"metadata": {"annotations": {LET_FINISH: mark}}}));
+            cluster.pods().patch(job.name(), &PatchParams::default(), &patch).await.unwrap();
         }
         assert!(matches!(karpenter.pass(&machine).await, Pass::Held(_)));
         assert_exit(
@@ -292,14 +295,10 @@ async fn it_explains_a_pending_pod_and_a_clearance_and_says_when_lastcall_is_not
     assert_exit(
         &why(&cluster, "node", closed.name()).await,
         0,
-        &[&format!("release {clearance}"), "No pod holds it"],
+        &[&format!("release {clearance}"), "No pod stands in the way"],
     );
-    assert_exit(
-        &why(&cluster, "node", open.name()).await,
-        0,
-        &["is open", "nothing to do with it"],
-    );
-    assert_exit(&why(&cluster, "pod", bystander.name()).await, 0, &["nothing to do with it"]);
+    assert_exit(&why(&cluster, "node", open.name()).await, 0, &["Nothing is removing"]);
+    assert_exit(&why(&cluster, "pod", bystander.name()).await, 0, &["not stepped in"]);
     for (kind, name) in [("node", open.name()), ("pod", bystander.name())] {
         assert_exit(
             &why(&cluster, kind, &format!("{name}x")).await,

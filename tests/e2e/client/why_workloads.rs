@@ -35,7 +35,7 @@ async fn it_says_that_a_job_ran_out_of_memory_was_preempted_or_passed_its_deadli
 
         for said in [why(&cluster, "pod", pod.name()).await, why(&cluster, "job", "train").await] {
             assert_exit(&said, 0, &[cause]);
-            assert!(!said.stdout.contains("nothing to do with"), "{said:?}");
+            assert!(!said.stdout.contains("not stepped in"), "{said:?}");
         }
     }
 
@@ -92,7 +92,7 @@ async fn it_explains_a_deployment_and_a_stateful_sets_new_pod_before_its_namesak
         &why(&cluster, "deploy", "web").await,
         0,
         &[
-            "has 1 pod, and 1 Ready",
+            "has 1 of 1 pod Ready",
             "With replaceFirst.enabled",
             "A drain would hang",
             web.first[0].name(),

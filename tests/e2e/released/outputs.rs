@@ -88,8 +88,9 @@ async fn with_no_replica_every_command_keeps_its_exit_codes_and_json_fields() {
     let node = cordoned_node(&cluster).await;
     let mut script = Script { cluster, facts: BTreeSet::new() };
 
-    script.run("Unknown", &format!("clear {} --timeout=1s", node.name())).await;
-    script.run("unknown", &format!("remove {} --timeout=1s -- true", node.name())).await;
+    // The API server holds up every create for 2 s while a CRD is new.
+    script.run("Unknown", &format!("clear {} --timeout=5s", node.name())).await;
+    script.run("unknown", &format!("remove {} --timeout=5s -- true", node.name())).await;
     script.run("failing", "doctor").await;
 
     assert_kept("outputs-with-no-replica.txt", script.facts);

@@ -196,7 +196,7 @@ async fn the_deletion_gate_and_remove_replace_first_too() {
     let dry_run = lastcall_tests::run(&mut pool.bare_command(&["--drain", "--dry-run"])).await;
     assert_exit(&dry_run, 0, &["would evict 1 pod"]);
     let run = pool.start(&["--drain"]);
-    run.says("has a replacement available").await;
+    run.says("starts its replacement").await;
     web.starting(1).await;
     web.assert_moves_unnoticed().await;
     assert_exit(&run.finish().await, 0, &["Removed 1 of 1 node; evicted 1 pod."]);

@@ -119,7 +119,7 @@ impl Service {
     pub async fn hand_over(&self) -> Vec<Pod> {
         for pod in &self.first {
             let why = hold_of(&self.cluster, pod).await.expect("it was evicted");
-            assert!(why.contains("has a replacement available"), "{why}");
+            assert!(why.contains("starts its replacement"), "{why}");
         }
         self.starting(self.first.len()).await
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use lastcall_rules::departures::replacement::hold_ends;
-use lastcall_rules::departures::succession::{Census, Next, next};
+use lastcall_rules::departures::succession::{Census, Next, Undone, next};
 use lastcall_rules::pods::deployment::Deployment;
 use lastcall_rules::protocol::peers::Role;
 use lastcall_rules::{Departure, Pod};
@@ -153,7 +153,8 @@ impl Replacements {
         let written = if evicts {
             pods::evict(lane, &pod.id(), Some(&pod.metadata.resource_version)).await
         } else {
-            pods::patch(lane, pod, pod.handing_back(now)).await.map(drop)
+            let is_spent = matches!(ending, Ending::HandedBack(Undone::Spent, _));
+            pods::patch(lane, pod, pod.handing_back(is_spent, now)).await.map(drop)
         };
         let Err(error) = written else {
             self.settle(pod, |_| ending.into());

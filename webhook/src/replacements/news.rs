@@ -129,6 +129,7 @@ pub fn ended(
         ),
         Ending::HandedBack(undone, why) => {
             let why = match undone {
+                Undone::Spent => "its Deployment no longer needs it".to_owned(),
                 Undone::Unwanted => {
                     "its Deployment has changed, and no longer needs it replaced".to_owned()
                 }
@@ -143,11 +144,12 @@ pub fn ended(
                     "the time ran out, nobody is asking for its eviction any more, and {why}"
                 ),
             };
-            (
-                EventReason::PodHandedBack,
-                HandOverEnd::HandedBack,
-                format!("pod {id} is back with its ReplicaSet: {why}"),
-            )
+            let fate = if undone == Undone::Spent {
+                "will be deleted"
+            } else {
+                "is back with its ReplicaSet"
+            };
+            (EventReason::PodHandedBack, HandOverEnd::HandedBack, format!("pod {id} {fate}: {why}"))
         }
     };
     let (counter, line) = (recorder.metrics.hand_overs(end), message.clone());

@@ -62,7 +62,9 @@ pub enum Next {
 /// Why a hand-over is undone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Undone {
-    /// Its Deployment has no more use for it, and its `ReplicaSet` will delete it.
+    /// Its Deployment is scaled to 0, or has rolled out another template.
+    Spent,
+    /// Its Deployment is gone, or no longer allows a hand-over.
     Unwanted,
     CannotCreate,
     Refused,
@@ -129,15 +131,16 @@ pub fn next(
     requests: Requests,
     now: Timestamp,
 ) -> Next {
-    let is_wanted = |(deployment, census): &(&Deployment, &Census)| {
-        let is_outdated = deployment.is_rolled_out()
-            && census.available >= deployment.replicas()
-            && pod.metadata.labels.template_hash.iter().all(|it| !census.templates.contains(it));
-        deployment.has(pod) && deployment.replicas() > 0 && deployment.surges() && !is_outdated
+    let Some((deployment, census)) = deployment.filter(|(it, _)| it.has(pod)) else {
+        return Next::HandBack(Undone::Unwanted);
     };
-    let Some(((deployment, census), ends)) =
-        deployment.filter(is_wanted).zip(hold_ends(config, departure, pod, now))
-    else {
+    let is_outdated = deployment.is_rolled_out()
+        && census.available >= deployment.replicas()
+        && pod.metadata.labels.template_hash.iter().all(|it| !census.templates.contains(it));
+    if is_outdated || deployment.replicas() == 0 {
+        return Next::HandBack(Undone::Spent);
+    }
+    let Some(ends) = hold_ends(config, departure, pod, now).filter(|_| deployment.surges()) else {
         return Next::HandBack(Undone::Unwanted);
     };
     // An eviction that was allowed at once, for this pod's sake, may not be stored yet. It takes

@@ -77,8 +77,10 @@ impl Pod {
         }})
     }
 
-    /// The annotation stays, and keeps the pod from being handed over again and again.
-    pub fn handing_back(&self, now: Timestamp) -> Value {
+    /// The annotation stays, and keeps the pod from being handed over again and again. One that
+    /// `is_spent` goes to no `ReplicaSet`, so the garbage collector deletes it. Its own may be deleted
+    /// at this very moment, and the collector would then take that owner away and leave an orphan.
+    pub fn handing_back(&self, is_spent: bool, now: Timestamp) -> Value {
         let own = self.metadata.annotations;
         let mark = own.hand_over.unwrap_or(HandOver::new(now, now));
         let mut annotations =
@@ -101,13 +103,13 @@ impl Pod {
             let name = format!("{}-{hash}", deployment.name);
             let mut owners = self.metadata.owner_references.iter();
             let replica_set = owners.find(|it| it.kind == "ReplicaSet" && it.name == name);
-            // If that was deleted, the pod should have gone with it. It does so now, as the garbage
-            // collector finds no ReplicaSet with the pod's own UID.
-            let uid = replica_set.map_or(&*self.metadata.uid, |it| &it.uid);
-            patch["metadata"]["ownerReferences"] = json!([
-                controller("ReplicaSet", &name, uid),
-                {"uid": deployment.uid, "$patch": "delete"},
-            ]);
+            // No ReplicaSet has the pod's own UID. If its own was deleted, it should have gone too.
+            let uid = replica_set.filter(|_| !is_spent).map_or(&*self.metadata.uid, |it| &it.uid);
+            let former = [deployment].into_iter().chain(replica_set.filter(|_| is_spent));
+            patch["metadata"]["ownerReferences"] =
+                std::iter::once(controller("ReplicaSet", &name, uid))
+                    .chain(former.map(|it| json!({"uid": it.uid, "$patch": "delete"})))
+                    .collect();
         }
         patch
     }

@@ -182,7 +182,7 @@ fn a_hand_over_ends_by_an_eviction_or_is_undone() {
         ),
         (&one, &quota, &[], (-4, 296), asked, Next::HandBack(Undone::CannotCreate)),
         (&one, &outage, &[], (-100, 200), asked, wait(200)),
-        (&json!({"replicas": 0}), &well, &[], (-100, 200), asked, Next::HandBack(Undone::Unwanted)),
+        (&json!({"replicas": 0}), &well, &[], (-100, 200), asked, Next::HandBack(Undone::Spent)),
         (
             &json!({"strategy": {}}),
             &well,
@@ -243,11 +243,29 @@ fn an_autoscalers_annotation_is_set_and_taken_away_only_if_it_is_not_the_authors
     let mut pod = handed_over("");
     pod.metadata.annotations = from_value(added.clone()).unwrap();
     assert_eq!((pod.undisrupted_until(), pod.must_not_be_disrupted()), (None, false));
-    assert_eq!(pod.handing_back(noon())["metadata"]["annotations"].get(KEY), Some(&Value::Null));
+    assert_eq!(
+        pod.handing_back(false, noon())["metadata"]["annotations"].get(KEY),
+        Some(&Value::Null)
+    );
     added[KEY] = "true".into();
     pod.metadata.annotations = from_value(added).unwrap();
     assert!(
         pod.must_not_be_disrupted()
-            && pod.handing_back(noon())["metadata"]["annotations"].get(KEY).is_none()
+            && pod.handing_back(false, noon())["metadata"]["annotations"].get(KEY).is_none()
     );
+}
+
+#[test]
+fn a_spent_pod_gets_an_owner_that_the_garbage_collector_is_not_taking_away() {
+    let mut pod = handed_over("");
+    let name = format!("web-{}", pod.metadata.labels.template_hash.as_deref().unwrap());
+    let replica_set =
+        json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": "deleted"});
+    pod.metadata.owner_references.insert(0, from_value(replica_set).unwrap());
+    let owners =
+        |is_spent| pod.handing_back(is_spent, noon())["metadata"]["ownerReferences"].take();
+
+    assert_eq!(owners(false)[0]["uid"], "deleted");
+    assert_eq!(owners(true)[0]["uid"], *pod.metadata.uid);
+    assert_eq!(owners(true)[2], json!({"uid": "deleted", "$patch": "delete"}));
 }

@@ -2,7 +2,7 @@
 
 use lastcall_rules::departures::Newer;
 use lastcall_rules::departures::replacement::by_departure;
-use lastcall_rules::departures::succession::{Census, Next, Requests, next};
+use lastcall_rules::departures::succession::{Census, Next, Requests, Undone, next};
 use lastcall_rules::{Member, Pod};
 
 use crate::apps;
@@ -65,9 +65,9 @@ impl World<'_> {
                         self.pods[index].refused = Some(self.now);
                     }
                 }
-                Next::HandBack(_) => {
+                Next::HandBack(why) => {
                     self.seen.insert("a pod is handed back");
-                    let patch = placed.pod.handing_back(now);
+                    let patch = placed.pod.handing_back(why == Undone::Spent, now);
                     self.change_pod(index, false, |pod| apps::apply(pod, &patch));
                 }
             }

@@ -44,7 +44,7 @@ pub fn held(pod: &Pod, Wait { until, rule }: Wait, unless: Option<&str>) -> Answ
         WaitRule::Replacement => (
             Reason::BeingReplaced,
             format!(
-                "pod {id} keeps serving until Deployment {} has a replacement available",
+                "pod {id} keeps serving while Deployment {} starts its replacement",
                 pod.deployment().unwrap_or_default()
             ),
             REPLACE_FIRST_ANNOTATION,

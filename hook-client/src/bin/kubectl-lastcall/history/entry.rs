@@ -60,6 +60,9 @@ pub struct Entry {
     /// A replica that recorded it is still running.
     #[serde(skip)]
     pub(super) is_followed: bool,
+    /// Its times are the start and the end of its wait, which releases before 0.4 did not record.
+    #[serde(skip)]
+    pub is_timed: bool,
 }
 
 fn as_names<S: Serializer>(pods: &[RecordedPod], serializer: S) -> Result<S::Ok, S::Error> {
@@ -90,6 +93,7 @@ impl From<RecordEntry> for Entry {
             until: entry.until,
             message: entry.message.into(),
             is_followed: false,
+            is_timed: false,
         }
     }
 }

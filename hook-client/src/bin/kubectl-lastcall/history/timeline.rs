@@ -38,7 +38,11 @@ impl<'a> Timeline<'a> {
             let is_news = told.is_none_or(|told| self.told.insert(told));
             for entry in split(recorded) {
                 if is_news || entry.is_about_one_pod() {
-                    self.add(Entry { is_followed: is_running, ..entry });
+                    self.add(Entry {
+                        is_followed: is_running,
+                        is_timed: page.has_durations,
+                        ..entry
+                    });
                 }
             }
         }
@@ -220,6 +224,7 @@ fn merge(entry: &mut Entry, later: &mut Entry) -> bool {
     entry.requester = entry.requester.take().or(later.requester.take());
     entry.taint = entry.taint.take().or(later.taint.take());
     entry.is_followed |= later.is_followed;
+    entry.is_timed |= later.is_timed;
     (entry.first, entry.time) = (entry.first.min(later.first), later.time);
     true
 }

@@ -18,7 +18,7 @@ impl Cost {
     /// A wait that goes on counts until `now`.
     pub fn of(entries: &[Entry], since: Option<Timestamp>, now: Timestamp) -> Self {
         let mut by_node = BTreeMap::<_, Vec<_>>::new();
-        for entry in entries.iter().filter(|entry| entry.was_waited_for()) {
+        for entry in entries.iter().filter(|entry| entry.is_timed && entry.was_waited_for()) {
             let end = entry
                 .until
                 .filter(|_| entry.outcome.is_none())
@@ -57,12 +57,16 @@ fn waits_on_one_node_count_once_and_only_within_the_time_asked_about() {
     let at = |second| Timestamp::from_second(second).unwrap();
     let wait = |node, kind, from, to| {
         let entry = RecordEntry::new(kind, node, "", at(to));
-        Entry::from(RecordEntry { first: Some(at(from)), until: Some(at(900)), ..entry })
+        let mut entry =
+            Entry::from(RecordEntry { first: Some(at(from)), until: Some(at(900)), ..entry });
+        entry.is_timed = node != "of an earlier release";
+        entry
     };
     let entries = [
         wait("a", Happening::JobFinished, 0, 50),
         wait("a", Happening::JobFinished, 20, 70),
         wait("a", Happening::PodEvicted, 80, 85),
+        wait("of an earlier release", Happening::JobFinished, 0, 90),
         wait("b", Happening::EvictionHeld, 60, 60),
         Entry::from(RecordEntry::new(Happening::PodEvicted, "c", "", at(30))),
     ];

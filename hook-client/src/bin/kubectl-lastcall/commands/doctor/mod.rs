@@ -189,6 +189,7 @@ fn conclude(findings: &[Finding]) -> (bool, String) {
 }
 
 fn print(findings: &[Finding], summary: &str) {
+    let width = findings.iter().map(|it| it.check.len()).max().unwrap_or_default();
     for Finding { check, status, message, fix } in findings {
         let status = match status {
             Status::Ok => "ok",
@@ -196,9 +197,9 @@ fn print(findings: &[Finding], summary: &str) {
             Status::Failed => "FAILED",
             Status::Skipped => "skipped",
         };
-        say(format!("{status:9}{check:14}{message}"));
+        say(format!("{status:9}{check:width$}  {message}"));
         if let Some(fix) = fix {
-            say(format!("{:23}fix: {fix}", ""));
+            say(format!("{0:9}{0:width$}  fix: {fix}", ""));
         }
     }
     say("");

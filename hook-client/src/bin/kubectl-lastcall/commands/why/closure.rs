@@ -67,7 +67,8 @@ fn closure(context: &Context<'_>, situation: &Situation, departure: &Departure) 
             let renewed = node.metadata.annotations.stamp.readable(context.now).map_or(since, |it| it.renewed.max(since));
             let ends = renewed.checked_add(config.max_taint_age).unwrap_or(Timestamp::MAX);
             return format!(
-                "Node {name} has been closed by {cause} since {since:.0}. If nothing is evicted from it before {ends:.0}, pods that tolerate that may land on it again."
+                "Node {name} has been closed by {cause} since {since:.0}. If nothing is evicted from it before {ends:.0}, pods that tolerate the {} may land on it again.",
+ if departure.taint().is_some() { "taint" } else { "cordon" }
             );
         }
     };

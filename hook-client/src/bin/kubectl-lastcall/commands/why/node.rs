@@ -175,7 +175,7 @@ async fn absent(context: &Context<'_>, name: &str, history: &History, into: &mut
         of_kind(Kind::NodeRemoved).next_back().or(of_kind(Kind::PodLost).next_back())
     {
         into.add(format!("Node {name} went at {:.0}.", last.time));
-        into.reasons.extend(past::who_began(name, &history.entries, context.now));
+        into.reasons.extend(past::who_asked(name, &history.entries, context.now));
         let mut causes = BTreeMap::<_, usize>::new();
         for loss in of_kind(Kind::PodLost) {
             *causes.entry(loss.cause.map(|it| format!(" {}.", it.advice()))).or_default() +=

@@ -72,8 +72,8 @@ fn limit(entry: &Entry, config: &Config) -> String {
     )
 }
 
-/// Who began the node's last scale-down before this time, by the node's entries.
-pub fn who_began(node: &str, entries: &[Entry], before: Timestamp) -> Option<String> {
+/// Who asked for the node's last scale-down before this time, by the node's entries.
+pub fn who_asked(node: &str, entries: &[Entry], before: Timestamp) -> Option<String> {
     let earlier = || entries.iter().rev().filter(|entry| entry.time <= before);
     let who =
         earlier().filter(|entry| entry.is_verdict()).find_map(|entry| entry.requester.as_ref());
@@ -83,17 +83,17 @@ pub fn who_began(node: &str, entries: &[Entry], before: Timestamp) -> Option<Str
         .map(|taint| format!(" with taint {taint}"))
         .unwrap_or_default();
     (!by.is_empty() || !with.is_empty())
-        .then(|| format!("The removal of node {node} was begun{by}{with}."))
+        .then(|| format!("The removal of node {node} was asked for{by}{with}."))
 }
 
-/// "lastcall has nothing to do with it", as far as that can be known.
+/// For something that the record does not name.
 pub fn not_involved(history: &History) -> String {
     match history.coverage.since.filter(|_| history.coverage.complete) {
-        Some(since) => format!(
-            "lastcall has nothing to do with it: its record, back to {since:.0}, does not name it."
-        ),
+        Some(since) => {
+            format!("lastcall has not stepped in for it since its record began at {since:.0}.")
+        }
         None => {
-            "lastcall has nothing to do with it as far as is known, but there is no whole record."
+            "lastcall has not stepped in for it as far as is known, but its record is incomplete."
                 .into()
         }
     }

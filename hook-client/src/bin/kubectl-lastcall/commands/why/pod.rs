@@ -40,7 +40,7 @@ pub async fn gone(context: &Context<'_>, pod: &str, entries: &[&Entry], into: &m
     if past::is_an_end(last) {
         let node = Filter { node: Some(last.node.to_string()), ..Filter::default() };
         let of_node = into.history(context.cluster, node).await.entries;
-        into.reasons.extend(past::who_began(&last.node, &of_node, last.time));
+        into.reasons.extend(past::who_asked(&last.node, &of_node, last.time));
     }
 }
 

@@ -50,7 +50,7 @@ pub async fn explain<K: Resource<DynamicType = ()>>(
             format!("Job {namespace}/{name} has {}.", counted(pods.len(), "pod"))
         }
         Some(_) => format!(
-            "{kind} {namespace}/{name} has {}, and {ready} Ready.",
+            "{kind} {namespace}/{name} has {ready} of {} Ready.",
             counted(pods.len(), "pod")
         ),
     });
