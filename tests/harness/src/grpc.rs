@@ -20,7 +20,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity, Server, 
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
-use crate::{Cluster, RELEASE, from_json, unique};
+use crate::{Cluster, from_json, unique};
 
 pub const SERVICE: &str = "/clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider";
 pub const DELETE: &str =
@@ -53,7 +53,7 @@ pub fn framed(payload: &[u8]) -> Vec<u8> {
 
 /// Before lastcall is installed: stores the proxy's two Secrets, and gives the chart's `grpcProxy`.
 pub async fn proxy_values(cluster: &Cluster, front: &Ca, back: &Ca, provider: SocketAddr) -> Value {
-    cluster.create_namespace(RELEASE).await;
+    cluster.ensure_release_namespace().await;
     for (name, ca) in [("front", front), ("back", back)] {
         let keys = ca.issue(PROXY_NAME);
         let secret = from_json(json!({"metadata": {"name": name}, "stringData": keys.files()}));

@@ -40,14 +40,7 @@ impl Cluster {
         let (chart, file) = (self.running.chart.to_string_lossy(), file.to_string_lossy());
         let install = ["upgrade", "--install", RELEASE, &chart, "-f", &file];
         // Validation, which `--create-namespace` also brings, costs an older API server seconds of CPU.
-        let namespaces = Api::<Namespace>::all(self.client());
-        if namespaces.get_opt(RELEASE).await.expect("read a namespace").is_none() {
-            let namespace = from_json(json!({"metadata": {"name": RELEASE}}));
-            namespaces
-                .create(&PostParams::default(), &namespace)
-                .await
-                .expect("create a namespace");
-        }
+        self.ensure_release_namespace().await;
         let output = self.helm(&[&install[..], &["--disable-openapi-validation"]].concat()).await;
         if output.code == Some(0) {
             *lock(&self.running.values) = values;
@@ -162,6 +155,17 @@ impl Cluster {
         let secret = self.release_api::<Secret>().get(&name).await.expect("read the Secret");
         let ca = secret.data.unwrap_or_default().remove("ca.crt").expect("the Secret has ca.crt");
         Endpoint::new(address, &ca.0)
+    }
+
+    pub(crate) async fn ensure_release_namespace(&self) {
+        let namespaces = Api::<Namespace>::all(self.client());
+        if namespaces.get_opt(RELEASE).await.expect("read a namespace").is_none() {
+            let namespace = from_json(json!({"metadata": {"name": RELEASE}}));
+            namespaces
+                .create(&PostParams::default(), &namespace)
+                .await
+                .expect("create a namespace");
+        }
     }
 
     /// Objects in lastcall's own namespace.
