@@ -124,13 +124,16 @@ spec:
       containers:
         - name: web
           image: shell:1
-          command: [/busybox, sh, -c, "/busybox sleep 3; echo open > /dev/shm/index.html; /busybox httpd -f -p 80 -h /dev/shm"]
-          readinessProbe: {httpGet: {port: 80}, periodSeconds: 1}
+          command: [/busybox, sh, -c, "/busybox sleep 8; echo open > /dev/shm/index.html; /busybox httpd -f -p 8080 -h /dev/shm"]
+          readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1}
 END
-quietly kubectl expose deployment shop --port=80
+quietly kubectl expose deployment shop --port=80 --target-port=8080
 shop=$(kubectl get service shop -o 'jsonpath={.spec.clusterIP}')
 call_shop() { [ "$("$KIT/shell/busybox" timeout 2 "$KIT/shell/busybox" wget -qO- "http://$shop" 2> /dev/null)" = open ]; }
-shop_is_on_spare() { [ "$(kubectl get pods -l app=shop -o 'jsonpath={.items[*].spec.nodeName}')" = "$spare" ] && call_shop; }
+shop_is_on_spare() {
+    kubectl delete pods -l app=shop --field-selector "spec.nodeName!=$spare,status.phase=Running" &&
+        [ "$(kubectl get pods -l app=shop -o 'jsonpath={.items[*].spec.nodeName}')" = "$spare" ] && call_shop
+}
 # Usage: drain_shop ANNOTATION. Prints how many requests failed, and how many there were.
 drain_shop() {
     wait_until "the shop answers from the spare node" shop_is_on_spare
@@ -143,10 +146,9 @@ drain_shop() {
     rm answers && wait "$client"
     echo "$(grep -c failed calls) $(wc -l < calls)" && rm calls
     quietly kubectl uncordon "$spare"
-    wait_until "the node takes pods again" run_pod probe 1 "$on_spare" --dry-run=server
-    quietly kubectl delete pods -l app=shop
 }
-without=$(drain_shop lastcall.internal/replace-first=false) with=$(drain_shop unrelated=true)
+without=$(drain_shop lastcall.internal/replace-first=false)
+with=$(drain_shop unrelated=true)
 echo "       ${without/ / of } requests failed without, and ${with/ / of } with"
 [ "${without% *}" -gt 0 ] && [ "${with% *}" = 0 ] && [ "${with#* }" -ge 30 ] || fail "that is not as it should be"
 quietly kubectl delete deployment,service shop
