@@ -17,6 +17,8 @@ use crate::{peak_memory, production};
 
 const NODES: u64 = 10;
 const PODS: usize = 1000;
+/// As many as one `kubectl drain` of a full node sends.
+const AT_ONCE: usize = 100;
 const RETRIES: usize = 4;
 /// As `kubectl drain` does.
 const BETWEEN_TRIES: Duration = Duration::from_secs(5);
@@ -48,7 +50,7 @@ pub async fn measure(report: &mut Report) {
 
     let (api, began) = (cluster.pods(), Instant::now());
     let evict_all = || {
-        stream::iter(&pods).for_each_concurrent(None, async |pod| {
+        stream::iter(&pods).for_each_concurrent(AT_ONCE, async |pod| {
             drop(api.evict(pod.name(), &EvictParams::default()).await);
         })
     };
