@@ -17,6 +17,7 @@ use serde::{Serialize, Serializer};
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct Entry {
     /// The last time that it happened.
     pub time: Timestamp,
