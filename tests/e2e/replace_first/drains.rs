@@ -47,7 +47,7 @@ async fn a_single_replica_stays_up_through_a_drain_and_only_with_replace_first()
     let (said, ()) = tokio::join!(drain(&cluster, &node), starting);
 
     assert!(
-        said.contains(&format!("keeps serving until Deployment {}", web.deployment.name())),
+        said.contains(&format!("keeps serving while Deployment {}", web.deployment.name())),
         "{said}"
     );
     assert!(cluster.pods_on(&node).await.is_empty());
