@@ -1,8 +1,7 @@
 //! Stories of plain drains.
 
-use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
-use lastcall_tests::{Cluster, Named, eventually, unique};
+use lastcall_tests::{Cluster, Named, eventually, serves, unique};
 use serde_json::json;
 
 pub fn say(actor: &str, text: &str) {
@@ -70,10 +69,4 @@ pub async fn a_service_of_one_pod(cluster: &Cluster) -> usize {
     let (was_down, drained) = tokio::join!(watcher, cluster.kubectl(&drain));
     drained.success();
     was_down.into()
-}
-
-fn serves(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|it| it.conditions.iter().flatten());
-    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
-        && pod.metadata.deletion_timestamp.is_none()
 }

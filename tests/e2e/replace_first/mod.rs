@@ -17,7 +17,7 @@ use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
 use lastcall_tests::{
-    Cluster, Named, PodBuilder, START_SECONDS, eventually, from_json, unique, until,
+    Cluster, Named, PodBuilder, START_SECONDS, eventually, from_json, serves, unique, until,
 };
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
@@ -36,12 +36,6 @@ pub struct Service {
     /// The pods that serve, and the fewest that ever did.
     serving: Arc<Mutex<(HashSet<String>, usize)>>,
     _watch: AbortOnDropHandle<()>,
-}
-
-fn serves(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|it| it.conditions.iter().flatten());
-    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
-        && pod.metadata.deletion_timestamp.is_none()
 }
 
 fn controller(pod: &Pod) -> &str {

@@ -55,7 +55,7 @@ pub use machine::{binary, chart, repository};
 pub use metrics::Metrics;
 pub use objects::{
     CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, Karpenter, Machine, Named, NodeBuilder, Pass,
-    PodBuilder, PodNames, Route, TENANT_LABEL, User, from_json, refusal, unique,
+    PodBuilder, PodNames, Route, TENANT_LABEL, User, from_json, refusal, serves, unique,
 };
 pub use settings_page::settings_page;
 pub use stand_in::{RUN_SECONDS, Replica, START_SECONDS};

@@ -12,7 +12,7 @@ pub use karpenter::{Karpenter, Machine, Pass};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Resource};
 pub use nodes::{CLUSTER_AUTOSCALER_TAINT, KARPENTER_TAINT, NodeBuilder};
-pub use pods::{PodBuilder, Route};
+pub use pods::{PodBuilder, Route, serves};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 pub use users::{User, service_account_token};

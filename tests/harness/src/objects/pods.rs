@@ -216,6 +216,13 @@ impl PodBuilder {
     }
 }
 
+/// Whether it is Ready, and is not being deleted.
+pub fn serves(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|it| it.conditions.iter().flatten());
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+        && pod.metadata.deletion_timestamp.is_none()
+}
+
 impl Cluster {
     /// The pods in this test's namespace.
     pub fn pods(&self) -> Api<Pod> {
