@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, Error, ExtendedKeyUsagePurpose,
-    IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    IsCa, Issuer, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 
 use crate::x509::Authority;
@@ -21,7 +21,7 @@ pub(crate) struct Signer {
 
 impl Signer {
     pub fn generate(validity: Duration, now: SystemTime) -> Result<Self, Error> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let name = format!("lastcall CA {}", humantime::format_rfc3339_seconds(now));
         let mut params = params(&name, Vec::new(), now, now + validity)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -55,11 +55,16 @@ impl Signer {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let issuer = Issuer::from_ca_cert_der(&self.authority.der, &self.key)?;
         let certificate = params.signed_by(&key, &issuer)?;
         Ok((certificate.pem().into_bytes(), key.serialize_pem().into_bytes()))
     }
+}
+
+/// The library's default is P-384, which makes each of the API server's handshakes far dearer.
+fn new_key() -> Result<KeyPair, Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
 }
 
 fn params(

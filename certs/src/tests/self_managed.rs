@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PKCS_ECDSA_P384_SHA384};
+
 use super::{DAY, World};
 use crate::bundle::MAX_OUTGOING;
 use crate::issue::Signer;
@@ -27,6 +29,31 @@ fn a_replica_that_only_wakes_when_it_asks_to_renews_and_rotates_in_order() {
     let rotation = [(20, 0, AddCa), (20, 30, Switch), (21, 30, Retire), (26, 30, Renew)];
     assert_eq!(history, [renewals, rotation].concat());
     assert_eq!(world.trusted_count(), 1);
+}
+
+#[test]
+fn new_keys_are_p256_also_under_the_p384_ca_of_an_earlier_release() {
+    let curve = |world: &mut World, key| {
+        KeyPair::from_pem(str::from_utf8(&world.data()[key]).unwrap()).unwrap().algorithm()
+    };
+    let mut world = World::new("");
+    world.started();
+    assert_eq!([TLS_KEY, CA_KEY].map(|key| curve(&mut world, key)), [&PKCS_ECDSA_P256_SHA256; 2]);
+
+    let (mut world, mut params) = (World::new(""), rcgen::CertificateParams::default());
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
+    params.not_before = (world.now.wall - DAY).into();
+    params.not_after = (world.now.wall + 1000 * DAY).into();
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P384_SHA384).unwrap();
+    let earlier =
+        [(CA_CRT, params.self_signed(&key).unwrap().pem()), (CA_KEY, key.serialize_pem())];
+    world.secret = Some(earlier.map(|(key, value)| (key.into(), value.into())).into());
+
+    let replica = world.started();
+
+    assert!(world.trusts(&replica));
+    assert_eq!(curve(&mut world, TLS_KEY), &PKCS_ECDSA_P256_SHA256);
+    assert_eq!(curve(&mut world, CA_KEY), &PKCS_ECDSA_P384_SHA384);
 }
 
 #[test]

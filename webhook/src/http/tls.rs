@@ -26,7 +26,10 @@ pub struct UnverifiedClient;
 
 #[allow(deprecated, reason = "ring builds without CMake, and kube uses it too")]
 pub fn crypto() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    let mut provider = rustls::crypto::ring::default_provider();
+    // A client offers only the first, and P-384 costs both sides many times as much.
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    provider
 }
 
 /// The CAs in a PEM file's content.

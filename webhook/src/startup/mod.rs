@@ -24,7 +24,7 @@ use self::flags::{Flags, LogFormat};
 use self::wiring::Wiring;
 use crate::health;
 use crate::hooks;
-use crate::http::{ClientAuth, Listener, Shutdown};
+use crate::http::{ClientAuth, Listener, Shutdown, crypto};
 
 const USER_AGENT: &str = concat!("lastcall/", env!("CARGO_PKG_VERSION"));
 /// One thread serves tens of thousands of reviews a second; more would only cost memory.
@@ -130,6 +130,8 @@ fn listen(flags: &Flags, port: u16, flag: &str) -> anyhow::Result<Listener> {
 }
 
 async fn connect() -> anyhow::Result<kube::Client> {
+    // It fails only if there is one already.
+    let _ = crypto().install_default();
     let mut config = kube::Config::infer().await.context(
         "cannot find the cluster: run in a pod with a ServiceAccount, or set KUBECONFIG",
     )?;
