@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use kube::ResourceExt;
+use k8s_openapi::api::apps::v1::Deployment;
+use kube::{Api, ResourceExt};
 use lastcall_tests::{CLUSTER_AUTOSCALER_TAINT, Cluster, Named, until};
 use serde_json::json;
 
@@ -251,7 +252,7 @@ async fn min_ready_seconds_a_readiness_gate_and_let_finish_are_waited_for() {
 }
 
 #[tokio::test]
-async fn a_retry_of_a_held_eviction_makes_no_api_call() {
+async fn a_retry_makes_no_api_call_and_no_pods_are_listed_until_a_replacement_is_ready() {
     let cluster = Cluster::shared_replacing_first().await;
     let (web, node) = Service::cordoned(&cluster, cluster.pod(), json!({})).await;
     let old = &web.first[0];
@@ -271,5 +272,25 @@ async fn a_retry_of_a_held_eviction_makes_no_api_call() {
     }
 
     assert_eq!(reads(), before);
+
+    let (name, deployments) = (
+        web.deployment.name(),
+        Api::<Deployment>::namespaced(cluster.client(), cluster.namespace()),
+    );
+    until("its status shows no Ready pod", || async {
+        deployments.get(name).await.unwrap().status.unwrap().ready_replicas.is_none()
+    })
+    .await;
+    let calls = |verb| {
+        cluster.api_calls().iter().filter(|it| it.verb == verb && it.uri.contains(name)).count()
+    };
+    let lists = calls("list");
+    for limit in 1..=6 {
+        let looks = calls("get");
+        web.change(json!({"revisionHistoryLimit": limit})).await;
+        until("a replica has read it again", || async { calls("get") > looks }).await;
+    }
+    assert!(calls("list") <= lists + 2, "only one for each replica may have been under way");
     web.assert_moves_unnoticed().await;
+    assert!(calls("list") > lists);
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use lastcall_rules::departures::replacement::hold_ends;
-use lastcall_rules::departures::succession::{Census, Next, Undone, next};
+use lastcall_rules::departures::succession::{Census, Next, next, waits_with_no_census};
 use lastcall_rules::pods::deployment::Deployment;
 use lastcall_rules::protocol::peers::Role;
 use lastcall_rules::{Departure, Pod};
@@ -90,6 +90,16 @@ impl Replacements {
         self.followed(key).iter().map(end).collect()
     }
 
+    fn all_wait(&self, followed: &[Followed], deployment: &Deployment) -> Option<Timestamp> {
+        let (config, now) = (&self.member.config, Timestamp::now());
+        followed.iter().try_fold(Timestamp::MAX, |first, Followed { pod, requests, .. }| {
+            let departure = self.departure(pod);
+            let until =
+                waits_with_no_census(config, departure.as_ref(), pod, deployment, *requests, now)?;
+            Some(first.min(until))
+        })
+    }
+
     async fn look(self: &Arc<Self>, key: &Key) -> Result<Look, ApiError> {
         let _turn = TURNS.acquire().await;
         let (lane, followed) = (&self.finishing, self.followed(key));
@@ -97,6 +107,11 @@ impl Replacements {
             return Ok(Look { wait_until: Some(Timestamp::now()), pause: Duration::ZERO });
         }
         let (deployment, mut listed) = (deployment(lane, &key.0, &key.1).await?, Vec::new());
+        let mut wait_until = Some(Timestamp::now() + LOOK_AGAIN);
+        // A list can make the API server decode every pod of the namespace.
+        if let Some(until) = deployment.as_ref().and_then(|it| self.all_wait(&followed, it)) {
+            return Ok(Look { wait_until: wait_until.min(Some(until)), pause: Duration::ZERO });
+        }
         let keep = |pod: Pod| {
             listed.extend(followed.iter().any(|it| same_as(&pod)(&it.pod)).then(|| pod.slimmed()));
         };
@@ -104,7 +119,6 @@ impl Replacements {
             Some(deployment) => self.census(lane, deployment, keep).await?,
             None => Census::default(),
         };
-        let mut wait_until = Some(Timestamp::now() + LOOK_AGAIN);
         for Followed { pod: known, .. } in &followed {
             let listed =
                 listed.iter().position(same_as(known)).map(|index| listed.swap_remove(index));
@@ -150,11 +164,11 @@ impl Replacements {
         };
         self.change(same_as(pod), |it| it.attempt = Some((ending.clone(), now)));
         let evicts = !matches!(ending, Ending::HandedBack(..));
-        let written = if evicts {
-            pods::evict(lane, &pod.id(), Some(&pod.metadata.resource_version)).await
-        } else {
-            let is_spent = matches!(ending, Ending::HandedBack(Undone::Spent, _));
-            pods::patch(lane, pod, pod.handing_back(is_spent, now)).await.map(drop)
+        let written = match ending {
+            Ending::HandedBack(why, _) => {
+                pods::patch(lane, pod, pod.handing_back(why, now)).await.map(drop)
+            }
+            _ => pods::evict(lane, &pod.id(), Some(&pod.metadata.resource_version)).await,
         };
         let Err(error) = written else {
             self.settle(pod, |_| ending.into());

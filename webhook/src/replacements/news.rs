@@ -5,9 +5,9 @@ use jiff::Timestamp;
 use lastcall_api::{Fate, Happening, RecordEntry, RecordedPod};
 use lastcall_rules::departures::fate::{EndedBy, PodOutcome, Prediction};
 use lastcall_rules::departures::story::was_evicted;
-use lastcall_rules::departures::succession::Undone;
 use lastcall_rules::pods::annotations::HandOver;
 use lastcall_rules::pods::deployment::Deployment;
+use lastcall_rules::pods::hand_over::Undone;
 use lastcall_rules::{Config, Pod, PodId};
 use tracing::info;
 

@@ -14,6 +14,7 @@ use super::replacement::hold_ends;
 use crate::config::Config;
 use crate::pods::Pod;
 use crate::pods::deployment::Deployment;
+use crate::pods::hand_over::Undone;
 use crate::time::later;
 
 /// A drainer that has not asked for this long has stopped.
@@ -57,18 +58,6 @@ pub enum Next {
     /// The hold has ended with no replacement.
     Evict,
     HandBack(Undone),
-}
-
-/// Why a hand-over is undone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Undone {
-    /// Its Deployment is scaled to 0, or has rolled out another template.
-    Spent,
-    /// Its Deployment is gone, or no longer allows a hand-over.
-    Unwanted,
-    CannotCreate,
-    Refused,
-    Unasked,
 }
 
 impl Census {
@@ -171,5 +160,21 @@ pub fn next(
             let changes = [census.next, stored, failed, Some(ends)].into_iter().flatten();
             Next::Wait(changes.filter(|at| now < *at).fold(given_up, Timestamp::min))
         }
+    }
+}
+
+/// Until when the pod waits, if no list of the Deployment's pods could change that. Its status shows
+/// too few Ready pods then, and changes when there are more.
+pub fn waits_with_no_census(
+    config: &Config,
+    departure: Option<&Departure>,
+    pod: &Pod,
+    deployment: &Deployment,
+    requests: Requests,
+    now: Timestamp,
+) -> Option<Timestamp> {
+    match next(config, departure, pod, Some((deployment, &Census::default())), requests, now) {
+        Next::Wait(until) if deployment.is_short() => Some(until),
+        _ => None,
     }
 }

@@ -58,6 +58,7 @@ struct Status {
     observed_generation: i64,
     replicas: u32,
     updated_replicas: u32,
+    ready_replicas: u32,
     conditions: Vec<Condition>,
 }
 
@@ -127,6 +128,11 @@ impl Deployment {
     pub fn floor(&self) -> u32 {
         let (replicas, strategy) = (self.replicas(), self.spec.strategy.rolling_update.as_ref());
         replicas.saturating_sub(strategy.map_or(0, |it| it.max_unavailable.of(replicas))).max(1)
+    }
+
+    /// Whether its status counts fewer Ready pods than that. It counts none that is being replaced.
+    pub fn is_short(&self) -> bool {
+        self.status.ready_replicas < self.floor()
     }
 
     /// Whether its own rollout starts a pod before it stops one.

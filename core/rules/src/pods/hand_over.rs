@@ -16,6 +16,18 @@ pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 /// Karpenter leaves the pod to lastcall for this much longer than the hold lasts.
 const HEAD_START: Duration = Duration::from_secs(5);
 
+/// Why a hand-over is undone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Undone {
+    /// Its Deployment is scaled to 0, or has rolled out another template.
+    Spent,
+    /// Its Deployment is gone, or no longer allows a hand-over.
+    Unwanted,
+    CannotCreate,
+    Refused,
+    Unasked,
+}
+
 impl Pod {
     /// The name of its Deployment.
     pub fn deployment(&self) -> Option<&str> {
@@ -78,10 +90,10 @@ impl Pod {
     }
 
     /// The annotation stays, and keeps the pod from being handed over again and again. One that
-    /// `is_spent` goes to no `ReplicaSet`, so the garbage collector deletes it. Its own may be deleted
+    /// is spent goes to no `ReplicaSet`, so the garbage collector deletes it. Its own may be deleted
     /// at this very moment, and the collector would then take that owner away and leave an orphan.
-    pub fn handing_back(&self, is_spent: bool, now: Timestamp) -> Value {
-        let own = self.metadata.annotations;
+    pub fn handing_back(&self, why: Undone, now: Timestamp) -> Value {
+        let (own, is_spent) = (self.metadata.annotations, why == Undone::Spent);
         let mark = own.hand_over.unwrap_or(HandOver::new(now, now));
         let mut annotations =
             json!({HAND_OVER_ANNOTATION: HandOver::new(mark.since(), now).to_string()});

@@ -2,9 +2,10 @@ use lastcall_rules::config::Namespace;
 use lastcall_rules::departures::replacement::{
     LeftAlone, Ties, by_departure, by_deployment, hold_ends, is_left_over,
 };
-use lastcall_rules::departures::succession::{Census, Next, Requests, Undone, next};
+use lastcall_rules::departures::succession::{Census, Next, Requests, next, waits_with_no_census};
 use lastcall_rules::pods::budget::Budget;
 use lastcall_rules::pods::deployment::Deployment;
+use lastcall_rules::pods::hand_over::Undone;
 use lastcall_rules::{Config, Pod};
 use serde_json::{Value, from_value, json};
 
@@ -206,6 +207,29 @@ fn a_hand_over_ends_by_an_eviction_or_is_undone() {
 }
 
 #[test]
+fn the_pods_are_listed_only_when_enough_are_ready_or_the_wait_is_over() {
+    let failed = json!([{"reason": "FailedCreate", "message": "is forbidden", "lastTransitionTime": in_seconds(-1)}]);
+    for (replicas, status, until, expected) in [
+        (1, json!({}), 200, Some(200)),
+        (1, json!({"readyReplicas": 1}), 200, None),
+        (4, json!({"readyReplicas": 2}), 200, Some(200)),
+        (4, json!({"readyReplicas": 3}), 200, None),
+        (1, json!({"conditions": failed}), 200, Some(2)),
+        (0, json!({}), 200, None),
+        // The status may be old, so an eviction at the limit goes by a list.
+        (1, json!({}), 0, None),
+    ] {
+        let (config, deployment) =
+            (replacing(), deployment(&json!({"replicas": replicas}), &status));
+        let (pod, departure) = (handed_over(&mark(-100, until)), departing(&config, "cordon", ""));
+        let asked = Requests { asked: Some(noon()), refused: None };
+        let found =
+            waits_with_no_census(&config, Some(&departure), &pod, &deployment, asked, noon());
+        assert_eq!(found, expected.map(in_seconds), "{replicas} with {status}, until {until}");
+    }
+}
+
+#[test]
 fn a_mark_that_makes_no_sense_holds_nothing_and_a_copied_label_means_nothing() {
     let ends = |pod: &Pod| hold_ends(&replacing(), None, pod, noon()).filter(|end| *end > noon());
     assert_eq!(ends(&handed_over(&mark(0, 300))), Some(in_seconds(300)));
@@ -244,14 +268,16 @@ fn an_autoscalers_annotation_is_set_and_taken_away_only_if_it_is_not_the_authors
     pod.metadata.annotations = from_value(added.clone()).unwrap();
     assert_eq!((pod.undisrupted_until(), pod.must_not_be_disrupted()), (None, false));
     assert_eq!(
-        pod.handing_back(false, noon())["metadata"]["annotations"].get(KEY),
+        pod.handing_back(Undone::Unasked, noon())["metadata"]["annotations"].get(KEY),
         Some(&Value::Null)
     );
     added[KEY] = "true".into();
     pod.metadata.annotations = from_value(added).unwrap();
     assert!(
         pod.must_not_be_disrupted()
-            && pod.handing_back(false, noon())["metadata"]["annotations"].get(KEY).is_none()
+            && pod.handing_back(Undone::Unasked, noon())["metadata"]["annotations"]
+                .get(KEY)
+                .is_none()
     );
 }
 
@@ -262,10 +288,9 @@ fn a_spent_pod_gets_an_owner_that_the_garbage_collector_is_not_taking_away() {
     let replica_set =
         json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": "deleted"});
     pod.metadata.owner_references.insert(0, from_value(replica_set).unwrap());
-    let owners =
-        |is_spent| pod.handing_back(is_spent, noon())["metadata"]["ownerReferences"].take();
+    let owners = |why| pod.handing_back(why, noon())["metadata"]["ownerReferences"].take();
 
-    assert_eq!(owners(false)[0]["uid"], "deleted");
-    assert_eq!(owners(true)[0]["uid"], *pod.metadata.uid);
-    assert_eq!(owners(true)[2], json!({"uid": "deleted", "$patch": "delete"}));
+    assert_eq!(owners(Undone::Unwanted)[0]["uid"], "deleted");
+    assert_eq!(owners(Undone::Spent)[0]["uid"], *pod.metadata.uid);
+    assert_eq!(owners(Undone::Spent)[2], json!({"uid": "deleted", "$patch": "delete"}));
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use lastcall_rules::config::Namespace;
 use lastcall_rules::departures::replacement::{LeftAlone, by_departure, hold_ends};
-use lastcall_rules::departures::succession::{Census, Next, Requests, Undone, next};
+use lastcall_rules::departures::succession::{Census, Next, Requests, next};
 use lastcall_rules::pods::deployment::Deployment;
 use lastcall_rules::{Config, Departure, Node, Pod, Sources, Way};
 use proptest::collection::vec;
@@ -374,7 +374,7 @@ impl<'a> Run<'a> {
                 Next::HandBack(_) if self.slip == Some(Slip::HandingBack) => continue,
                 Next::HandBack(why) => {
                     self.seen.insert("it is handed back");
-                    Some(pod.handing_back(why == Undone::Spent, now))
+                    Some(pod.handing_back(why, now))
                 }
             };
             self.send(index, true, patch);

@@ -2,7 +2,7 @@
 
 use lastcall_rules::departures::Newer;
 use lastcall_rules::departures::replacement::by_departure;
-use lastcall_rules::departures::succession::{Census, Next, Requests, Undone, next};
+use lastcall_rules::departures::succession::{Census, Next, Requests, next};
 use lastcall_rules::{Member, Pod};
 
 use crate::apps;
@@ -67,7 +67,7 @@ impl World<'_> {
                 }
                 Next::HandBack(why) => {
                     self.seen.insert("a pod is handed back");
-                    let patch = placed.pod.handing_back(why == Undone::Spent, now);
+                    let patch = placed.pod.handing_back(why, now);
                     self.change_pod(index, false, |pod| apps::apply(pod, &patch));
                 }
             }
