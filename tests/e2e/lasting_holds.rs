@@ -92,6 +92,9 @@ async fn no_fault_ends_a_hold_and_a_retry_needs_no_api_call() {
 
     assert_eq!(told_by(&replicas[1]).await, first, "so does one that has just started");
     cluster.restore_service();
+    let mut events = cluster.events(&jobs[0], "EvictionHeld").await;
+    events.retain(|event| first.contains(event.message.as_ref().unwrap()));
+    assert_eq!(events.len(), 1, "only one of them tells of it: {events:#?}");
     wait_for_label(&cluster, &node, true).await;
     assert!(is_there(&cluster, &left_behind).await);
     for pod in [&jobs[0], &left_behind] {
@@ -102,17 +105,31 @@ async fn no_fault_ends_a_hold_and_a_retry_needs_no_api_call() {
 }
 
 #[tokio::test]
-async fn a_replica_that_cannot_read_lets_no_job_go_on_what_it_remembers() {
-    let values = json!({"letFinish": {"enabled": true}});
-    let cluster = Cluster::builder().values(values).api_links().start().await;
+async fn a_replica_that_is_cut_off_lets_nothing_go() {
+    let values = json!({"letFinish": {"enabled": true, "jobs": true}});
+    let cluster = &Cluster::builder().values(values).api_links().start().await;
+    let recover = async || {
+        cluster.replicas()[0].reconnect();
+        cluster.restore_service();
+        cluster.wait_until_protecting().await;
+    };
+
+    Box::pin(a_replica_that_cannot_read_lets_no_job_go_on_what_it_remembers(cluster)).await;
+    recover().await;
+    Box::pin(a_replica_that_missed_the_taint_of_a_deleting_node_evicts_no_job(cluster)).await;
+    recover().await;
+    Box::pin(a_replica_that_has_never_seen_a_node_and_cannot_read_keeps_its_machine(cluster)).await;
+}
+
+async fn a_replica_that_cannot_read_lets_no_job_go_on_what_it_remembers(cluster: &Cluster) {
     let (node, _spare) = (cluster.add_node().await, cluster.add_node().await);
-    let late = running(&cluster, cluster.pod().of_job(), &node).await;
-    let held = running(&cluster, cluster.pod().annotated(LET_FINISH, "true"), &node).await;
+    let late = running(cluster, cluster.pod(), &node).await;
+    let held = running(cluster, cluster.pod().annotated(LET_FINISH, "true"), &node).await;
     let replica = &cluster.replicas()[0];
     cluster.pin_service_to(replica);
     cluster.cordon(&node).await;
     until("it watches the node's pods", || async {
-        assert!(hold_of(&cluster, &held).await.is_some());
+        assert!(hold_of(cluster, &held).await.is_some());
         replica.metrics().await.count("lastcall_held_jobs", &[]) >= 1
     })
     .await;
@@ -121,24 +138,21 @@ async fn a_replica_that_cannot_read_lets_no_job_go_on_what_it_remembers() {
     let asks = Patch::Merge(json!({"metadata": {"annotations": {LET_FINISH: "true"}}}));
     cluster.pods().patch(late.name(), &PatchParams::default(), &asks).await.unwrap();
 
-    let why = try_to_evict(&cluster, &late).await.expect_err("the job was evicted");
+    let why = try_to_evict(cluster, &late).await.expect_err("the job was evicted");
     assert!(why.contains("eviction held: lastcall could not check pod"), "{why}");
 }
 
-#[tokio::test]
-async fn a_replica_that_missed_the_taint_of_a_deleting_node_evicts_no_job() {
-    let values = json!({"letFinish": {"enabled": true, "jobs": true}});
-    let cluster = Cluster::builder().values(values).api_links().start().await;
+async fn a_replica_that_missed_the_taint_of_a_deleting_node_evicts_no_job(cluster: &Cluster) {
     let (karpenter, replica) = (cluster.karpenter().await, &cluster.replicas()[0]);
     let machine = karpenter.launch().await;
-    let job = running(&cluster, cluster.pod().of_job(), &machine.node).await;
-    let daemon = running(&cluster, cluster.pod().of_daemon_set(), &machine.node).await;
+    let job = running(cluster, cluster.pod().of_job(), &machine.node).await;
+    let daemon = running(cluster, cluster.pod().of_daemon_set(), &machine.node).await;
     cluster.pin_service_to(replica);
     cluster.delete_node(&machine.node).await;
     let counted = [("gate", "eviction"), ("reason", "NotWaitedFor")];
     // A daemon's eviction is answered only once the node's pods are listed.
     until("it remembers the job on a node that is only being deleted", || async {
-        try_to_evict(&cluster, &daemon).await.unwrap();
+        try_to_evict(cluster, &daemon).await.unwrap();
         replica.metrics().await.count("lastcall_admissions_total", &counted) > 0
     })
     .await;
@@ -146,21 +160,19 @@ async fn a_replica_that_missed_the_taint_of_a_deleting_node_evicts_no_job() {
     replica.stall_watch("nodes");
     karpenter.taint(&machine).await.unwrap();
 
-    let why = try_to_evict(&cluster, &job).await.expect_err("the job was evicted");
+    let why = try_to_evict(cluster, &job).await.expect_err("the job was evicted");
     assert!(why.contains("to finish"), "{why}");
     replica.cut_off();
-    let why = try_to_evict(&cluster, &job).await.expect_err("the job was evicted");
+    let why = try_to_evict(cluster, &job).await.expect_err("the job was evicted");
     assert!(why.contains("eviction held: lastcall could not check pod"), "{why}");
 }
 
-#[tokio::test]
-async fn a_replica_that_has_never_seen_a_node_and_cannot_read_keeps_its_machine() {
-    let cluster = Cluster::builder().api_links().start().await;
+async fn a_replica_that_has_never_seen_a_node_and_cannot_read_keeps_its_machine(cluster: &Cluster) {
     let (karpenter, replica) = (cluster.karpenter().await, &cluster.replicas()[0]);
     cluster.pin_service_to(&cluster.replicas()[1]);
     replica.cut_off();
     let machine = karpenter.launch().await;
-    tolerating_job(&cluster, &machine.node).await;
+    tolerating_job(cluster, &machine.node).await;
     karpenter.delete_claim(&machine).await;
     held_for_a_job(&karpenter, &machine).await;
 

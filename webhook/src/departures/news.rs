@@ -67,6 +67,6 @@ pub fn report(task: &Task, departure: &Departure, news: Vec<News>) {
         clearance::blocked(node, &jobs, &PodList::default()).1
     );
     let event = Event::new(EventReason::DeletionHeld, About::Node, node, &message);
-    let once = Once { identity: message, report: Box::new(|| {}) };
+    let once = Once::named(message);
     recorder.events.push_once(Event { advisory: !enforced, until: Some(until), ..event }, once);
 }

@@ -137,6 +137,13 @@ pub struct Once {
     pub report: Box<dyn FnOnce() + Send + Sync>,
 }
 
+impl Once {
+    /// For an event that is all there is to report.
+    pub fn named(identity: String) -> Self {
+        Self { identity, report: Box::new(|| {}) }
+    }
+}
+
 pub struct Occurrences {
     pub count: u32,
     pub first: Timestamp,

@@ -27,7 +27,7 @@ use crate::cluster::nodes::NodeReader;
 use crate::cluster::pods::{self, PodLister};
 use crate::cluster::programs::Programs;
 use crate::departures::{Departures, Task};
-use crate::recorder::{About, Event, EventReason, Recorder};
+use crate::recorder::{About, Event, EventReason, Once, Recorder};
 use crate::replacements::{Ruling, UNCHECKED_FOR};
 
 /// For all of an eviction's reads together. The webhook's timeout is 3 s.
@@ -288,16 +288,17 @@ impl EvictionGate {
         if is_news || (is_first && hold.is_some()) {
             task.wake();
         }
-        let event = |reason, message: &str| {
-            Event::new(reason, About::Pod(pod.id()), &pod.spec.node_name, message)
+        // A drainer's retries reach every replica.
+        let tell = |reason, message: &str, advisory, until| {
+            let event = Event::new(reason, About::Pod(pod.id()), &pod.spec.node_name, message);
+            let once = Once::named(format!("{} {message}", pod.metadata.uid));
+            self.recorder.events.push_once(Event { advisory, until, ..event }, once);
         };
         if let Some(wait) = hold.filter(|_| is_news) {
-            let event = event(EventReason::EvictionHeld, &answer.message);
-            let event = Event { advisory: !answer.enforced, until: Some(wait.until), ..event };
-            self.recorder.events.push(event, None);
+            tell(EventReason::EvictionHeld, &answer.message, !answer.enforced, Some(wait.until));
         }
         if let Some(warning) = not_understood.as_ref().filter(|_| is_first) {
-            self.recorder.events.push(event(EventReason::AnnotationNotUnderstood, warning), None);
+            tell(EventReason::AnnotationNotUnderstood, warning, false, None);
         }
         answer
     }
