@@ -16,16 +16,16 @@ use crate::samples::{figure, float};
 use crate::{peak_memory, production};
 
 const NODES: u64 = 10;
-const PODS: usize = 1000;
-/// As many as one `kubectl drain` of a full node sends.
-const AT_ONCE: usize = 100;
+pub const PODS: usize = 1000;
+/// As many evictions as one `kubectl drain` of a full node sends at once.
+pub const OF_ONE_NODE: usize = 100;
 const RETRIES: usize = 4;
 /// As `kubectl drain` does.
 const BETWEEN_TRIES: Duration = Duration::from_secs(5);
 const CHART_LIMIT_MIB: f64 = 256.0;
 const HANDED_OVER: &str = "lastcall.internal/being-replaced";
 
-pub async fn measure(report: &mut Report) {
+pub async fn measure(at_once: usize, report: &mut Report) {
     let values = json!({"replaceFirst": {"enabled": true, "limit": "20m"}});
     let cluster = production()
         .values(values)
@@ -50,7 +50,7 @@ pub async fn measure(report: &mut Report) {
 
     let (api, began) = (cluster.pods(), Instant::now());
     let evict_all = || {
-        stream::iter(&pods).for_each_concurrent(AT_ONCE, async |pod| {
+        stream::iter(&pods).for_each_concurrent(at_once, async |pod| {
             drop(api.evict(pod.name(), &EvictParams::default()).await);
         })
     };
@@ -81,7 +81,8 @@ pub async fn measure(report: &mut Report) {
 
     let figures = observer.figures();
     report.begin_column(nodes.len());
-    report.judge("1,000 hand-overs at once: outages", figures.outages.into(), Target::AtMost(0.0));
+    let label = format!("1,000 hand-overs, {at_once} at once: outages");
+    report.judge(&label, figures.outages.into(), Target::AtMost(0.0));
     report.note("s until all were handed over", figure(handing_over.as_secs_f64()));
     report.note("s from new nodes until all were evicted", figure(began.elapsed().as_secs_f64()));
     report.note("s from a replacement to its eviction, at most", figure(figures.longest_overlap));

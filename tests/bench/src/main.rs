@@ -77,16 +77,18 @@ enum Part {
     CordonMemory,
     HeldJobs,
     HandOvers,
+    HandOverBurst,
     FullRecord,
 }
 
-const WITH_OWN_CLUSTER: [Part; 7] = [
+const WITH_OWN_CLUSTER: [Part; 8] = [
     Part::Pool,
     Part::KarpenterBurst,
     Part::CordonTime,
     Part::CordonMemory,
     Part::HeldJobs,
     Part::HandOvers,
+    Part::HandOverBurst,
     Part::FullRecord,
 ];
 /// Each measurement is repeated this often, with the contenders taking turns.
@@ -141,7 +143,10 @@ async fn on_own_cluster(part: Part) -> Report {
         Part::CordonMemory => Box::pin(cordons::memory(&mut report)).await,
         Part::FullRecord => Box::pin(full_record::measure(&mut report)).await,
         Part::HeldJobs => Box::pin(held_jobs::measure(&mut report)).await,
-        Part::HandOvers => Box::pin(hand_overs::measure(&mut report)).await,
+        Part::HandOvers => {
+            Box::pin(hand_overs::measure(hand_overs::OF_ONE_NODE, &mut report)).await;
+        }
+        Part::HandOverBurst => Box::pin(hand_overs::measure(hand_overs::PODS, &mut report)).await,
         _ => unreachable!("{part:?} is measured at each size"),
     }
     report
