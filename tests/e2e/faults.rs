@@ -129,13 +129,21 @@ async fn a_pod_that_lands_under_a_safe_ends_it_and_stops_the_command() {
 }
 
 #[tokio::test]
-async fn a_clearance_ends_though_no_replica_lives_for_its_ttl_and_never_early() {
+async fn a_restart_neither_ends_nor_prolongs_a_clearance() {
+    let cluster = &one_replica().start().await;
+
+    Box::pin(editing_a_standing_clearance_does_not_reopen_its_first_node(cluster)).await;
+    // No verdict is `Safe` until the Lease of the killed replica has been waited out.
+    cleared(cluster, &cordoned_node(cluster).await).await;
+    Box::pin(a_clearance_ends_though_no_replica_lives_for_its_ttl_and_never_early(cluster)).await;
+}
+
+async fn a_clearance_ends_though_no_replica_lives_for_its_ttl_and_never_early(cluster: &Cluster) {
     const TTL: Duration = Duration::from_secs(20);
-    let cluster = one_replica().start().await;
-    let (replica, node) = (&cluster.replicas()[0], cordoned_node(&cluster).await);
+    let (replica, node) = (&cluster.replicas()[0], cordoned_node(cluster).await);
     let mut spec = NodeClearanceSpec::new(node.name());
     (spec.ttl_seconds, spec.timeout_seconds) = (20, 10);
-    let asked = Instant::now();
+    let (asked, starts) = (Instant::now(), replica.starts());
     assert_eq!(cluster.clear_with(spec).await.verdict, Verdict::Safe);
 
     let replace = async {
@@ -149,7 +157,7 @@ async fn a_clearance_ends_though_no_replica_lives_for_its_ttl_and_never_early() 
         () = until("it ends", || async { !cluster.clearances_of(&node).await[0].stands() }) => {}
     }
 
-    assert!(asked.elapsed() >= TTL && replica.starts() > 2);
+    assert!(asked.elapsed() >= TTL && replica.starts() > starts + 1);
 }
 
 #[tokio::test]
@@ -235,11 +243,9 @@ async fn a_busy_node_is_not_gone_by_another_spelling_of_its_id_over_http() {
     assert_eq!((misnamed.verdict, misnamed.reason), (Verdict::Unknown, Reason::NodeMisnamed));
 }
 
-#[tokio::test]
-async fn editing_a_standing_clearance_does_not_reopen_its_first_node() {
-    let cluster = one_replica().start().await;
-    let (first, second) = (cordoned_node(&cluster).await, cordoned_node(&cluster).await);
-    let name = cleared(&cluster, &first).await.name.unwrap();
+async fn editing_a_standing_clearance_does_not_reopen_its_first_node(cluster: &Cluster) {
+    let (first, second) = (cordoned_node(cluster).await, cordoned_node(cluster).await);
+    let name = cleared(cluster, &first).await.name.unwrap();
     // Clusters before 1.25 have no validation rules.
     let rules = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/x-kubernetes-validations";
     let loosen = json!([{"op": "add", "path": rules, "value": []}]).to_string();

@@ -3,6 +3,8 @@
 mod limits;
 
 use std::net::SocketAddr;
+use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
@@ -49,13 +51,18 @@ impl Installation {
 /// provider's calls, and some hold a replica back.
 struct Scene {
     cluster: Cluster,
-    front_ca: &'static Ca,
-    back_ca: &'static Ca,
-    provider: &'static Provider,
-    provider_address: SocketAddr,
+    installation: Arc<Installation>,
     /// Calls through the Service.
     autoscaler: Caller,
     _turn: MutexGuard<'static, ()>,
+}
+
+impl Deref for Scene {
+    type Target = Installation;
+
+    fn deref(&self) -> &Installation {
+        &self.installation
+    }
 }
 
 impl Scene {
@@ -64,10 +71,10 @@ impl Scene {
         static TURNS: Mutex<()> = Mutex::const_new(());
         let install = Box::pin(async {
             let builder = Cluster::builder().unguarded().api_links().audit_log();
-            Installation::on(builder.start_to_share("shared-grpc").await).await
+            Arc::new(Installation::on(builder.start_to_share("shared-grpc").await).await)
         });
-        let Installation { cluster, front_ca, back_ca, provider, provider_address } =
-            INSTALLATION.get(install).await;
+        let installation = INSTALLATION.get(install).await;
+        let Installation { cluster, front_ca, provider, .. } = &*installation;
         let turn = TURNS.lock().await;
 
         // A test that failed may have left either behind.
@@ -76,13 +83,12 @@ impl Scene {
         let cluster = cluster.another_tenant().await;
         cluster.wait_until_protecting().await;
         let autoscaler = caller(cluster.service_address("grpc").await, front_ca);
-        let provider_address = *provider_address;
-        Self { cluster, front_ca, back_ca, provider, provider_address, autoscaler, _turn: turn }
+        Self { cluster, installation, autoscaler, _turn: turn }
     }
 
     /// A new connection to the first replica.
     fn pinned(&self) -> Caller {
-        caller(self.cluster.replicas()[0].address("grpc"), self.front_ca)
+        caller(self.cluster.replicas()[0].address("grpc"), &self.front_ca)
     }
 
     async fn empty_node(&self) -> Node {

@@ -1,7 +1,6 @@
 //! The eviction gate, and for how long a draining node stays closed.
 
-use std::time::Duration;
-
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::EvictParams;
 use kube::{Api, Client, ResourceExt};
@@ -86,62 +85,34 @@ async fn kubectl_drain_waits_for_a_job_and_then_finishes_and_only_with_let_finis
     assert!(drained.success().contains("drained"));
 }
 
+/// The tables of `outlook` have every kind of pod. This shows that the gate reads what they rest on.
 #[tokio::test]
-async fn only_a_job_that_is_within_its_time_on_a_node_that_goes_by_choice_is_held() {
+async fn only_a_job_at_work_in_a_selected_namespace_on_a_node_that_goes_by_choice_is_held() {
     let cluster = Cluster::shared_letting_jobs_finish().await;
     let selected = add_selected_namespace(&cluster).await;
     let in_selected = || cluster.pod().in_namespace(&selected);
     let marked = |value| cluster.pod().annotated(LET_FINISH, value);
     let node = cluster.add_node().await;
-    let mut cases = Vec::new();
-    for (case, pod, held) in [
-        ("a job", in_selected().of_job(), true),
-        ("a job of another namespace", cluster.pod().of_job(), false),
-        ("a job that opts out", in_selected().of_job().annotated(LET_FINISH, "false"), false),
-        ("a service", in_selected(), false),
-        ("a marked service", marked("true"), true),
-        ("past its own time", marked("5m"), false),
-        ("not understood", marked("soon"), true),
-        ("a job that has run for two hours", in_selected().of_job(), true),
-        ("in its init container", in_selected().of_job(), true),
-        ("only a mesh's proxy runs", in_selected().of_job(), false),
-        ("in its second step", in_selected().of_job(), true),
-    ] {
-        let pod = running(&cluster, pod, &node).await;
-        cluster.backdate(&pod, Duration::from_hours(2)).await;
-        let status = |name, state: &str| json!({"name": name, "state": {state: {}}});
-        let after_the_first = |name| [status("app", "terminated"), status(name, "running")];
-        let status = match case {
-            "in its init container" => {
-                json!({"phase": "Pending", "initContainerStatuses": [status("clone", "running")]})
-            }
-            "only a mesh's proxy runs" => {
-                json!({"containerStatuses": after_the_first("istio-proxy")})
-            }
-            "in its second step" => json!({"containerStatuses": after_the_first("test")}),
-            _ => json!({}),
-        };
-        cluster.patch_pod_status(&pod, status).await;
-        cases.push((case, pod, held));
-    }
+    let pods =
+        [in_selected().of_job(), cluster.pod().of_job(), marked("soon"), in_selected().of_job()];
+    let pods = join_all(pods.map(|pod| running(&cluster, pod, &node))).await;
+    let [job, unselected, odd, done] = &pods[..] else { unreachable!() };
+    let status = |name, state: &str| json!({"name": name, "state": {state: {}}});
+    let only_a_proxy = [status("app", "terminated"), status("istio-proxy", "running")];
+    cluster.patch_pod_status(done, json!({"containerStatuses": only_a_proxy})).await;
     cluster.taint(&node, KARPENTER).await;
-    for (case, pod, held) in &cases {
-        assert_eq!(
-            hold_of(&cluster, pod).await.map(|why| why.contains(pod.name())),
-            held.then_some(true),
-            "{case}"
-        );
+
+    for (pod, held) in [(job, true), (unselected, false), (odd, true), (done, false)] {
+        let named = hold_of(&cluster, pod).await.map(|why| why.contains(pod.name()));
+        assert_eq!(named, held.then_some(true), "{pod:#?}");
     }
-    let odd = &cases[6].1;
     let warning = cluster.event(odd, "AnnotationNotUnderstood").await.message.unwrap();
     assert!(warning.contains(odd.name()) && warning.contains("default limit"), "{warning}");
 
-    for state in ["open", "spot notice", "not ready"] {
+    for state in ["open", "not ready"] {
         let node = cluster.add_node().await;
         let job = running(&cluster, marked("true"), &node).await;
-        if state == "spot notice" {
-            cluster.taint(&node, "aws-node-termination-handler/spot-itn").await;
-        } else if state == "not ready" {
+        if state == "not ready" {
             not_ready_for(&cluster, &node, 61).await;
             cluster.cordon(&node).await;
         }

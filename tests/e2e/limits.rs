@@ -24,10 +24,9 @@ const PLACEMENT: &str = "/admit/placement";
 
 /// A replica gives no `Safe` for a while after it has refused a review, so these tests keep apart.
 async fn cluster_to_upset() -> Cluster {
-    static CLUSTER: Shared<Cluster> = Shared::new();
-    let start =
-        Cluster::builder().values(json!({"replicaCount": 1})).cold().start_to_share("shared-upset");
-    CLUSTER.get(Box::pin(start)).await.another_tenant().await
+    static CLUSTER: Shared = Shared::new();
+    let builder = Cluster::builder().values(json!({"replicaCount": 1})).cold();
+    builder.share("shared-upset", &CLUSTER).await
 }
 
 /// What the replica says to these bytes before it closes the connection.

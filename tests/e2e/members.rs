@@ -35,11 +35,21 @@ pub async fn clear_briefly(cluster: &Cluster, node: &Node) -> Outcome {
 }
 
 #[tokio::test]
-async fn a_lagging_member_denies_nothing_stale_and_is_waited_for() {
-    let cluster = Cluster::builder().api_links().start().await;
+async fn a_member_that_falls_behind_allows_nothing_that_it_cannot_know() {
+    let cluster = &Cluster::builder().api_links().start().await;
+
+    Box::pin(a_lagging_member_denies_nothing_stale_and_is_waited_for(cluster)).await;
+    Box::pin(a_member_that_is_cut_off_turns_unready_and_allows_nothing(cluster)).await;
+    Box::pin(a_member_that_was_paused_past_its_lease_allows_nothing_until_it_has_joined_again(
+        cluster,
+    ))
+    .await;
+}
+
+async fn a_lagging_member_denies_nothing_stale_and_is_waited_for(cluster: &Cluster) {
     let lagging = &cluster.replicas()[0];
     let node = cluster.add_node().await;
-    taint_and_wait(&cluster, &node, TAINT).await;
+    taint_and_wait(cluster, &node, TAINT).await;
 
     lagging.stall_watch("nodes");
     cluster.untaint(&node, TAINT).await;
@@ -49,29 +59,27 @@ async fn a_lagging_member_denies_nothing_stale_and_is_waited_for() {
     assert_eq!(answer.json()["response"]["allowed"], true, "{answer:?}");
     lagging.reconnect();
 
-    let empty = cordoned_node(&cluster).await;
-    let occupied = cordoned_node(&cluster).await;
+    let empty = cordoned_node(cluster).await;
+    let occupied = cordoned_node(cluster).await;
     let pod = cluster.bind_new_pod(&occupied).await;
     lagging.stall_watch("nodeclearances");
-    let outcome = clear_briefly(&cluster, &empty).await;
+    let outcome = clear_briefly(cluster, &empty).await;
     assert_eq!((outcome.verdict, outcome.reason), (Verdict::Unknown, Reason::AcksMissing));
     assert!(
-        outcome.message.contains(&lease_of(&cluster, lagging).await.unwrap()),
+        outcome.message.contains(&lease_of(cluster, lagging).await.unwrap()),
         "{}",
         outcome.message
     );
     assert_eq!(cluster.clear(&occupied).await.pod_names(), [pod.name()], "Abort needs no acks");
 
     lagging.reconnect();
-    cleared(&cluster, &empty).await;
+    cleared(cluster, &empty).await;
 }
 
-#[tokio::test]
-async fn a_member_that_is_cut_off_turns_unready_and_allows_nothing() {
-    let cluster = Cluster::builder().api_links().start().await;
+async fn a_member_that_is_cut_off_turns_unready_and_allows_nothing(cluster: &Cluster) {
     let replica = &cluster.replicas()[0];
-    let (open, closed) = (cluster.add_node().await, cordoned_node(&cluster).await);
-    cleared(&cluster, &closed).await;
+    let (open, closed) = (cluster.add_node().await, cordoned_node(cluster).await);
+    cleared(cluster, &closed).await;
     let (https, pod) =
         (cluster.https_of(replica).await, cluster.pod().tolerating_the_cordon().create().await);
 
@@ -127,20 +135,20 @@ async fn there_is_no_safe_while_a_killed_members_binding_can_be_stored() {
     assert_eq!(lease_of(&cluster, victim).await, None, "Safe waited until the Lease was reaped");
 }
 
-#[tokio::test]
-async fn a_member_that_was_paused_past_its_lease_allows_nothing_until_it_has_joined_again() {
-    let cluster = Cluster::builder().api_links().start().await;
+async fn a_member_that_was_paused_past_its_lease_allows_nothing_until_it_has_joined_again(
+    cluster: &Cluster,
+) {
     let sleeper = &cluster.replicas()[0];
-    let (node, open) = (cordoned_node(&cluster).await, cluster.add_node().await);
+    let (node, open) = (cordoned_node(cluster).await, cluster.add_node().await);
     let (https, pod) =
         (cluster.https_of(sleeper).await, cluster.pod().tolerating_the_cordon().create().await);
-    let old_lease = lease_of(&cluster, sleeper).await;
+    let old_lease = lease_of(cluster, sleeper).await;
 
     cluster.pin_service_to(&cluster.replicas()[1]);
     sleeper.stall_watch("nodeclearances");
     sleeper.pause();
-    cleared(&cluster, &node).await;
-    assert_eq!(lease_of(&cluster, sleeper).await, None);
+    cleared(cluster, &node).await;
+    assert_eq!(lease_of(cluster, sleeper).await, None);
     sleeper.resume();
 
     let answer = || async { post_placement(&https, &binding_review(&pod, node.name())).await };
@@ -149,7 +157,7 @@ async fn a_member_that_was_paused_past_its_lease_allows_nothing_until_it_has_joi
     })
     .await;
     assert!(denial.body.contains("(clearance "), "its first real answer: {denial:?}");
-    assert_ne!(lease_of(&cluster, sleeper).await, old_lease);
+    assert_ne!(lease_of(cluster, sleeper).await, old_lease);
     let allowed =
         || async { post_placement(&https, &binding_review(&pod, open.name())).await.status == 200 };
     until("it allows again", allowed).await;

@@ -92,11 +92,18 @@ async fn store_generated(cluster: &Cluster, crd: &Value, dice: &mut StdRng) -> u
 }
 
 #[tokio::test]
-async fn objects_from_the_crds_own_schemas_and_odd_leases_stop_nothing() {
-    let cluster = Cluster::start().await;
+async fn nothing_that_is_stored_stops_a_replica() {
+    let cluster = &Cluster::start().await;
+
+    Box::pin(an_unreadable_clearance_is_refused_or_keeps_only_its_own_node_from_safe(cluster))
+        .await;
+    Box::pin(objects_from_the_crds_own_schemas_and_odd_leases_stop_nothing(cluster)).await;
+}
+
+async fn objects_from_the_crds_own_schemas_and_odd_leases_stop_nothing(cluster: &Cluster) {
     let mut dice = StdRng::seed_from_u64(13);
     for crd in [lastcall_api::crd(), lastcall_api::record_crd()] {
-        let stored = store_generated(&cluster, &json!(crd), &mut dice).await;
+        let stored = store_generated(cluster, &json!(crd), &mut dice).await;
         assert!(stored >= 30, "only {stored} of the generated objects were accepted");
     }
     let absurd =
@@ -109,11 +116,11 @@ async fn objects_from_the_crds_own_schemas_and_odd_leases_stop_nothing() {
             "spec": {"leaseDurationSeconds": i32::MAX, "renewTime": (["9999-12-31T23:59:59.000000Z", "0001-01-01T00:00:01.000000Z"][index % 2])},
         });
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{RELEASE}/leases");
-        send(&cluster, "POST", &path, &lease).await.unwrap();
+        send(cluster, "POST", &path, &lease).await.unwrap();
     }
 
     // The odd Leases count as dead members, with this release's own durations.
-    cleared(&cluster, &cordoned_node(&cluster).await).await;
+    cleared(cluster, &cordoned_node(cluster).await).await;
     let replica = &cluster.replicas()[0];
     replica.kill().await;
     until("a new replica turns ready", || async { replica.starts() == 2 && replica.is_ready() })
@@ -125,10 +132,10 @@ async fn objects_from_the_crds_own_schemas_and_odd_leases_stop_nothing() {
     assert_eq!(cluster.lastcall(&["why", "node/odd-node"]).await.code, Some(0));
 }
 
-#[tokio::test]
-async fn an_unreadable_clearance_is_refused_or_else_named_and_keeps_only_its_own_node_from_safe() {
-    let cluster = Cluster::start().await;
-    let (node, path) = (cordoned_node(&cluster).await, format!("{GROUP}/nodeclearances"));
+async fn an_unreadable_clearance_is_refused_or_keeps_only_its_own_node_from_safe(
+    cluster: &Cluster,
+) {
+    let (node, path) = (cordoned_node(cluster).await, format!("{GROUP}/nodeclearances"));
     let gate =
         json!({"taintKey": "k", "nodeResourceVersion": "1", "windowSeconds": 3_000_000_000_u64});
     let clearance = json!({
@@ -137,10 +144,10 @@ async fn an_unreadable_clearance_is_refused_or_else_named_and_keeps_only_its_own
         "metadata": {"name": "odd"},
         "spec": {"nodeName": node.name(), "taintGate": gate},
     });
-    assert!(refusal(send(&cluster, "POST", &path, &clearance).await).contains("windowSeconds"));
+    assert!(refusal(send(cluster, "POST", &path, &clearance).await).contains("windowSeconds"));
 
-    crate::client::oddities::unbound_the_window(&cluster).await;
-    until("it is stored", || async { send(&cluster, "POST", &path, &clearance).await.is_ok() })
+    crate::client::oddities::unbound_the_window(cluster).await;
+    until("it is stored", || async { send(cluster, "POST", &path, &clearance).await.is_ok() })
         .await;
 
     assert!(
@@ -154,11 +161,11 @@ async fn an_unreadable_clearance_is_refused_or_else_named_and_keeps_only_its_own
     let unreadable =
         || async { cluster.metrics().await.count("lastcall_unreadable_clearances", &[]) };
     until("both replicas count it", || async { unreadable().await == 2 }).await;
-    let outcome = clear_briefly(&cluster, &node).await;
+    let outcome = clear_briefly(cluster, &node).await;
     assert_eq!((outcome.verdict, outcome.reason), (Verdict::Unknown, Reason::ClearanceUnreadable));
-    cleared(&cluster, &cordoned_node(&cluster).await).await;
+    cleared(cluster, &cordoned_node(cluster).await).await;
 
-    send(&cluster, "DELETE", &format!("{path}/odd"), &json!({})).await.unwrap();
+    send(cluster, "DELETE", &format!("{path}/odd"), &json!({})).await.unwrap();
     until("both replicas forget it", || async { unreadable().await == 0 }).await;
-    cleared(&cluster, &node).await;
+    cleared(cluster, &node).await;
 }

@@ -1,14 +1,13 @@
 //! Choosing what kind of cluster a test gets.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::cluster::{Cluster, Running};
 use crate::control_plane::{ControlPlane, Options};
-use crate::machine::{RUNTIME, build_directory, chart};
+use crate::machine::{build_directory, chart};
 use crate::objects::merge;
 use crate::stand_in::StandIns;
 
@@ -39,61 +38,6 @@ enum Stage {
 }
 
 impl Cluster {
-    /// A cluster in the default mode that other tests use too. Do not break or reconfigure it.
-    pub async fn shared() -> Self {
-        static SHARED: Shared = Shared::new();
-        Self::builder().audit_log().share("shared", &SHARED).await
-    }
-
-    /// Like [`Cluster::shared`], with `strict: true`, for an autoscaler that does not look again.
-    pub async fn shared_strict() -> Self {
-        static SHARED: Shared = Shared::new();
-        let values = json!({"strict": true, "taintGate": {"autoscalerLooksAgain": false}});
-        Self::builder().values(values).share("shared-strict", &SHARED).await
-    }
-
-    /// Like [`Cluster::shared`], with `mode: audit`.
-    pub async fn shared_audit() -> Self {
-        static SHARED: Shared = Shared::new();
-        Self::builder().values(json!({"mode": "audit"})).share("shared-audit", &SHARED).await
-    }
-
-    /// Like [`Cluster::shared`], with `letFinish` for annotated pods, and for every job in the
-    /// namespaces labelled `jobs=finish`. Nodes labelled `audited` are in audit mode.
-    pub async fn shared_letting_jobs_finish() -> Self {
-        static SHARED: Shared = Shared::new();
-        let selector =
-            json!({"matchExpressions": [{"key": "jobs", "operator": "In", "values": ["finish"]}]});
-        let let_finish = json!({"enabled": true, "jobs": true, "namespaceSelector": selector});
-        let values = json!({"letFinish": let_finish, "enforceOn": "!audited"});
-        Self::builder().values(values).share("shared-let-finish", &SHARED).await
-    }
-
-    /// Like [`Cluster::shared`], without lastcall.
-    pub async fn shared_unguarded() -> Self {
-        static SHARED: Shared = Shared::new();
-        Self::builder().unguarded().share("shared-unguarded", &SHARED).await
-    }
-
-    /// Like [`Cluster::shared`], with [`ClusterBuilder::controller_manager`] and
-    /// [`ClusterBuilder::kubelets`].
-    pub async fn shared_with_controllers() -> Self {
-        static SHARED: Shared = Shared::new();
-        Self::builder().controller_manager().kubelets().share("shared-controllers", &SHARED).await
-    }
-
-    /// Like [`Cluster::shared_with_controllers`], with `replaceFirst` and `letFinish`. Nodes
-    /// labelled `audited` are in audit mode, and namespaces labelled `unreplaced` are left out.
-    pub async fn shared_replacing_first() -> Self {
-        static SHARED: Shared = Shared::new();
-        let selector =
-            json!({"matchExpressions": [{"key": "unreplaced", "operator": "DoesNotExist"}]});
-        let replace_first = json!({"enabled": true, "namespaceSelector": selector});
-        let values = json!({"replaceFirst": replace_first, "letFinish": {"enabled": true}, "enforceOn": "!audited"});
-        let builder = Self::builder().controller_manager().kubelets().audit_log();
-        builder.values(values).share("shared-replace-first", &SHARED).await
-    }
-
     /// A cluster for this test alone, where lastcall is already protecting.
     pub async fn start() -> Self {
         Self::builder().start().await
@@ -110,26 +54,6 @@ impl Cluster {
             binaries: build_directory(),
             chart: chart(),
         }
-    }
-}
-
-/// Something that the first test to need it sets up, and that lasts until all tests have ended.
-/// A failure is kept too, so that every test reports it and none pays for it again.
-pub struct Shared<T = Arc<Running>>(OnceCell<Result<T, String>>);
-
-impl<T: Send + Sync + 'static> Shared<T> {
-    #[expect(clippy::new_without_default, reason = "it is only for statics")]
-    pub const fn new() -> Self {
-        Self(OnceCell::const_new())
-    }
-
-    pub async fn get(
-        &'static self,
-        set_up: impl Future<Output = T> + Send + 'static,
-    ) -> &'static T {
-        let set_up = || async { RUNTIME.spawn(set_up).await.map_err(|error| error.to_string()) };
-        let shared = RUNTIME.spawn(self.0.get_or_init(set_up)).await.expect("share a set-up");
-        shared.as_ref().unwrap_or_else(|error| panic!("a shared set-up failed: {error}"))
     }
 }
 
@@ -228,15 +152,10 @@ impl ClusterBuilder {
         self.launch(&name, Some(permit)).await
     }
 
-    /// Starts a cluster for a [`Shared`] to keep, which does not count as a private one.
+    /// Starts a cluster for a [`crate::Shared`] to keep, which does not count as a private one.
     pub async fn start_to_share(self, name: &str) -> Cluster {
         // No test waits for a Lease here to run out, and a long one rides out a busy machine.
         self.values(json!({"leaseDuration": "20s"})).launch(name, None).await
-    }
-
-    async fn share(self, name: &'static str, shared: &'static Shared) -> Cluster {
-        let running = shared.get(Box::pin(async { self.start_to_share(name).await.running() }));
-        Cluster::join(running.await.clone()).await
     }
 
     async fn launch(

@@ -27,7 +27,8 @@ pub struct Running {
     pub stand_ins: Arc<StandIns>,
     pub chart: PathBuf,
     pub values: Mutex<Value>,
-    _permit: Option<SemaphorePermit<'static>>,
+    /// A shared cluster has none.
+    permit: Option<SemaphorePermit<'static>>,
 }
 
 impl Running {
@@ -37,14 +38,15 @@ impl Running {
         values: Value,
         permit: Option<SemaphorePermit<'static>>,
     ) -> Arc<Self> {
-        Arc::new(Self { stand_ins, chart, values: Mutex::new(values), _permit: permit })
+        Arc::new(Self { stand_ins, chart, values: Mutex::new(values), permit })
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         self.stand_ins.stopped.cancel();
-        if !std::thread::panicking() {
+        // Any of the tests that shared it may have failed.
+        if self.permit.is_some() && !std::thread::panicking() {
             let _ = std::fs::remove_dir_all(&self.stand_ins.plane.sandbox.logs);
         }
     }

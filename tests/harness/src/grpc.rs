@@ -53,7 +53,7 @@ pub fn framed(payload: &[u8]) -> Vec<u8> {
 
 /// Before lastcall is installed: stores the proxy's two Secrets, and gives the chart's `grpcProxy`.
 pub async fn proxy_values(cluster: &Cluster, front: &Ca, back: &Ca, provider: SocketAddr) -> Value {
-    cluster.ensure_release_namespace().await;
+    cluster.plane().ensure_release_namespace().await;
     for (name, ca) in [("front", front), ("back", back)] {
         let keys = ca.issue(PROXY_NAME);
         let secret = from_json(json!({"metadata": {"name": name}, "stringData": keys.files()}));

@@ -189,5 +189,9 @@ where
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, which loopback does not need")]
 pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    Arc::new(rustls::crypto::CryptoProvider {
+        kx_groups,
+        ..rustls::crypto::ring::default_provider()
+    })
 }

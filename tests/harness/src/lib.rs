@@ -35,6 +35,7 @@ mod objects;
 pub mod races;
 mod release;
 mod settings_page;
+mod shared;
 mod stand_in;
 mod survival_table;
 mod table;
@@ -42,7 +43,7 @@ pub mod timeline;
 mod wait;
 
 pub use binding_stream::{BindingStream, BindingTally};
-pub use builder::{ClusterBuilder, Shared};
+pub use builder::ClusterBuilder;
 pub use cluster::Cluster;
 pub use commands::{Output, run};
 pub use connection::{Connection, Protocol};
@@ -58,6 +59,7 @@ pub use objects::{
     PodBuilder, PodNames, Route, TENANT_LABEL, User, from_json, refusal, serves, unique,
 };
 pub use settings_page::settings_page;
+pub use shared::Shared;
 pub use stand_in::{RUN_SECONDS, Replica, START_SECONDS};
 pub use survival_table::readme;
 pub use table::markdown_table;

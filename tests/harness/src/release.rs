@@ -3,18 +3,16 @@
 use std::net::SocketAddr;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{Namespace, Node, Secret, Service};
+use k8s_openapi::api::core::v1::{Node, Secret, Service};
 use kube::Api;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams};
 use lastcall_client::{NodeClearance, NodeClearanceSpec, Outcome};
 use serde_json::{Value, json};
 
 use crate::machine::{binary_in, lock};
 use crate::objects::merge;
 use crate::stand_in::Routing;
-use crate::{
-    Cluster, Endpoint, Metrics, Named, Output, RELEASE, Replica, from_json, unique, until,
-};
+use crate::{Cluster, Endpoint, Metrics, Named, Output, RELEASE, Replica, unique, until};
 
 /// A replica that starts this often while a test waits for it will never be ready.
 const CRASH_LOOP: usize = 5;
@@ -40,7 +38,7 @@ impl Cluster {
         let (chart, file) = (self.running.chart.to_string_lossy(), file.to_string_lossy());
         let install = ["upgrade", "--install", RELEASE, &chart, "-f", &file];
         // Validation, which `--create-namespace` also brings, costs an older API server seconds of CPU.
-        self.ensure_release_namespace().await;
+        self.plane().ensure_release_namespace().await;
         let output = self.helm(&[&install[..], &["--disable-openapi-validation"]].concat()).await;
         if output.code == Some(0) {
             *lock(&self.running.values) = values;
@@ -155,17 +153,6 @@ impl Cluster {
         let secret = self.release_api::<Secret>().get(&name).await.expect("read the Secret");
         let ca = secret.data.unwrap_or_default().remove("ca.crt").expect("the Secret has ca.crt");
         Endpoint::new(address, &ca.0)
-    }
-
-    pub(crate) async fn ensure_release_namespace(&self) {
-        let namespaces = Api::<Namespace>::all(self.client());
-        if namespaces.get_opt(RELEASE).await.expect("read a namespace").is_none() {
-            let namespace = from_json(json!({"metadata": {"name": RELEASE}}));
-            namespaces
-                .create(&PostParams::default(), &namespace)
-                .await
-                .expect("create a namespace");
-        }
     }
 
     /// Objects in lastcall's own namespace.

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::api::apps::v1::ReplicaSet;
-use k8s_openapi::api::core::v1::Namespace;
 use kube::api::PostParams;
 use kube::{Api, Client};
 use serde_json::json;
@@ -21,14 +20,13 @@ pub async fn start(plane: &ControlPlane, controllers: &str) -> Result<()> {
     command.args(["--secure-port=0", "--leader-elect=false"]);
     command.args(["--kube-api-qps=1000", "--kube-api-burst=1000"]);
     Process::spawn(command, &plane.sandbox.logs.join("kube-controller-manager.log"))?;
+    plane.ensure_release_namespace().await;
     fence_off_lastcall(plane.admin_client(0)).await
 }
 
 /// A stand-in runs lastcall's Deployment and writes its status. The real controller would put pods
 /// on the tests' nodes and write another status, so a webhook without a server stops it early.
 async fn fence_off_lastcall(client: Client) -> Result<()> {
-    let namespace: Namespace = from_json(json!({"metadata": {"name": RELEASE}}));
-    Api::all(client.clone()).create(&PostParams::default(), &namespace).await?;
     let fence: ValidatingWebhookConfiguration = from_json(json!({
         "metadata": {"name": FENCE},
         "webhooks": [{

@@ -12,7 +12,9 @@ use std::sync::Mutex;
 use anyhow::Result;
 pub use audit_log::ApiCall;
 use etcd_link::EtcdLink;
-use kube::Client;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::PostParams;
+use kube::{Api, Client};
 use pki::Pki;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -21,7 +23,7 @@ use serde_json::json;
 use crate::machine::lock;
 use crate::machine::process::{Process, log_tail};
 use crate::machine::sandbox::Sandbox;
-use crate::{Tool, unique, until};
+use crate::{RELEASE, Tool, from_json, unique, until};
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -86,8 +88,20 @@ impl ControlPlane {
         Ok(plane)
     }
 
+    pub async fn ensure_release_namespace(&self) {
+        let namespaces = Api::<Namespace>::all(self.admin_client(0));
+        if namespaces.get_opt(RELEASE).await.expect("read a namespace").is_none() {
+            let namespace = from_json(json!({"metadata": {"name": RELEASE}}));
+            namespaces
+                .create(&PostParams::default(), &namespace)
+                .await
+                .expect("create a namespace");
+        }
+    }
+
     /// A client that never retries, so that a test sees each answer. Use it on one runtime only.
     pub fn client(&self, server: SocketAddr, token: Option<&str>) -> Client {
+        let _ = crate::crypto().as_ref().clone().install_default();
         let mut config = kube::Config::new(format!("https://{server}").parse().expect("a URL"));
         let ca = CertificateDer::from_pem_slice(self.pki.ca.as_bytes()).expect("parse the CA");
         config.root_cert = Some(vec![ca.to_vec()]);
@@ -211,7 +225,7 @@ fn start_etcd(sandbox: &Sandbox) -> Result<(Process, SocketAddr)> {
 fn api_server_flags(sandbox: &Sandbox, pki: &Pki, admin_token: &str) -> Result<Vec<String>> {
     let file = |name: &str, contents: &str| sandbox.write(name, contents).display().to_string();
     let (certificate, key) = (file("tls.crt", &pki.certificate), file("tls.key", &pki.key));
-    let signer = rcgen::KeyPair::generate()?;
+    let signer = pki::new_key()?;
     // The API server shows its certificate to a webhook that asks for one.
     let webhook_credentials = json!({
         "apiVersion": "v1",

@@ -17,16 +17,21 @@ pub struct Pki {
     pub acceptor: TlsAcceptor,
 }
 
+/// Handshakes and tokens cost a fraction of what they do with the default, P-384.
+pub fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 impl Pki {
     pub fn new(address: Ipv4Addr) -> Result<Self> {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "local cluster CA");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let ca = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        let ca = CertifiedIssuer::self_signed(params, new_key()?)?;
 
         let mut params = CertificateParams::new([address.to_string()])?;
         params.distinguished_name.push(DnType::CommonName, "kube-apiserver");
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let certificate = params.signed_by(&key, &ca)?;
 
         let config = ServerConfig::builder_with_provider(crate::https::crypto())

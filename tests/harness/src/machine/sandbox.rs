@@ -24,7 +24,7 @@ pub struct Sandbox {
     pub subnet: Subnet,
     /// Keys, kubeconfigs and etcd's data.
     pub files: PathBuf,
-    /// One log for each process. Kept only if the test fails or never drops its cluster.
+    /// One log for each process. Kept if the test fails, or if tests shared the cluster.
     pub logs: PathBuf,
     group: u32,
     _lifeline: ChildStdin,

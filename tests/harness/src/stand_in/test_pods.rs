@@ -17,7 +17,7 @@ pub async fn follow(stand_ins: Arc<StandIns>) {
     let pods = stand_ins.watch::<Pod>();
     let mut seen = HashSet::new();
     loop {
-        tokio::time::sleep(TICK).await;
+        tokio::time::sleep(5 * TICK).await;
         for pod in pods.state() {
             let is_test = pod.annotations().get("helm.sh/hook").is_some_and(|hook| hook == "test");
             if is_test && seen.insert(pod.uid()) {
