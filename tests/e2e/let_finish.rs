@@ -1,5 +1,7 @@
 //! The eviction gate, and for how long a draining node stays closed.
 
+use std::time::Duration;
+
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::EvictParams;
@@ -100,6 +102,8 @@ async fn only_a_job_at_work_in_a_selected_namespace_on_a_node_that_goes_by_choic
     let status = |name, state: &str| json!({"name": name, "state": {state: {}}});
     let only_a_proxy = [status("app", "terminated"), status("istio-proxy", "running")];
     cluster.patch_pod_status(done, json!({"containerStatuses": only_a_proxy})).await;
+    // With only new pods, the taint gate would refuse.
+    cluster.backdate(job, Duration::from_hours(2)).await;
     cluster.taint(&node, KARPENTER).await;
 
     for (pod, held) in [(job, true), (unselected, false), (odd, true), (done, false)] {
