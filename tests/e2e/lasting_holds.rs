@@ -105,20 +105,15 @@ async fn no_fault_ends_a_hold_and_a_retry_needs_no_api_call() {
 }
 
 #[tokio::test]
-async fn a_replica_that_is_cut_off_lets_nothing_go() {
+async fn a_replica_that_is_cut_off_lets_no_job_go() {
     let values = json!({"letFinish": {"enabled": true, "jobs": true}});
     let cluster = &Cluster::builder().values(values).api_links().start().await;
-    let recover = async || {
-        cluster.replicas()[0].reconnect();
-        cluster.restore_service();
-        cluster.wait_until_protecting().await;
-    };
 
     Box::pin(a_replica_that_cannot_read_lets_no_job_go_on_what_it_remembers(cluster)).await;
-    recover().await;
+    cluster.replicas()[0].reconnect();
+    cluster.restore_service();
+    cluster.wait_until_protecting().await;
     Box::pin(a_replica_that_missed_the_taint_of_a_deleting_node_evicts_no_job(cluster)).await;
-    recover().await;
-    Box::pin(a_replica_that_has_never_seen_a_node_and_cannot_read_keeps_its_machine(cluster)).await;
 }
 
 async fn a_replica_that_cannot_read_lets_no_job_go_on_what_it_remembers(cluster: &Cluster) {
@@ -167,7 +162,9 @@ async fn a_replica_that_missed_the_taint_of_a_deleting_node_evicts_no_job(cluste
     assert!(why.contains("eviction held: lastcall could not check pod"), "{why}");
 }
 
-async fn a_replica_that_has_never_seen_a_node_and_cannot_read_keeps_its_machine(cluster: &Cluster) {
+#[tokio::test]
+async fn a_replica_that_has_never_seen_a_node_and_cannot_read_keeps_its_machine() {
+    let cluster = &Cluster::builder().api_links().start().await;
     let (karpenter, replica) = (cluster.karpenter().await, &cluster.replicas()[0]);
     cluster.pin_service_to(&cluster.replicas()[1]);
     replica.cut_off();
